@@ -12,9 +12,9 @@ from jax.sharding import NamedSharding, PartitionSpec
 
 from autoshard.errors import AutoshardError
 from autoshard.ir import Module, Value
+from autoshard.layout import Pin
 from autoshard.mesh import DeviceMesh
 from autoshard.program import Leaf, Program
-from autoshard.search.grid import Pin
 from autoshard.search.space import Boundary
 
 Pins = tuple[Pin | None, ...]

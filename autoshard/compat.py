@@ -107,6 +107,11 @@ def call_module(ctx: Any, text: str, host: HostSide, operands: Sequence[Any]) ->
     return results[len(tokens) :]
 
 
+def load_plugins() -> None:
+    """Registers the installed plugins, such as CUDA's, without starting a backend."""
+    xla_bridge._discover_and_register_pjrt_plugins()
+
+
 def coordinator() -> Any:
     """The client of ``jax.distributed``'s key-value store, or None in a lone process."""
     return distributed.global_state.client

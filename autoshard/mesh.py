@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import copy
 import dataclasses
 import math
 import numbers
@@ -14,9 +15,9 @@ import jax
 import numpy as np
 from jax.sharding import AbstractMesh, AxisType, Mesh
 
-from autoshard import presets
 from autoshard.errors import AutoshardError
-from autoshard.hardware import Hardware
+from autoshard.hardware import Hardware, Target, absent, presets
+from autoshard.hardware.target import UNNAMED, platform_of, target_named
 
 _DEFAULT_NAMES = "xyzwvutsrqponmlkjihgfedcba"
 
@@ -28,9 +29,10 @@ class DeviceMesh:
     Args:
         shape: The number of devices along each axis.
         axis_names: A name for each axis; "x", "y", "z" and so on by default.
-        devices: The devices to use; by default the first of ``jax.devices()``.
+        devices: The devices to use; by default the first of ``jax.devices()``. With "absent", none: the mesh is a
+            cluster elsewhere, however many devices this machine has.
         hardware: A ``Hardware``, a preset's name or a profile's path; detected from the devices by default. When it is
-            given, the mesh may be larger than the machine: it then has no devices, and can plan but not run.
+            given, the mesh may be larger than the machine: it then has no devices, and cannot run.
 
     Example:
         >>> DeviceMesh((2, 4), ("node", "gpu"))
@@ -49,7 +51,7 @@ class DeviceMesh:
         shape: int | Sequence[int],
         axis_names: str | Sequence[str] | None = None,
         *,
-        devices: Sequence[Any] | np.ndarray | None = None,
+        devices: Sequence[Any] | np.ndarray | str | None = None,
         hardware: Hardware | str | os.PathLike[str] | None = None,
     ) -> None:
         sizes = _checked_shape(shape)
@@ -72,8 +74,8 @@ class DeviceMesh:
         return Mesh(np.array(self.devices, object).reshape(self.shape), self.axis_names, axis_types=types)
 
     def __repr__(self) -> str:
-        absent = ", no devices" if self.devices is None else ""
-        return f"DeviceMesh({self.shape}, {self.axis_names}, hardware={self.hardware.name!r}{absent})"
+        remark = ", no devices" if self.devices is None else ""
+        return f"DeviceMesh({self.shape}, {self.axis_names}, hardware={self.hardware.name!r}{remark})"
 
     def _repr_html_(self) -> str:
         from autoshard import report  # which is built on meshes
@@ -87,13 +89,48 @@ def links(mesh: DeviceMesh) -> list[tuple[float, float]]:
     return list(zip(*columns))
 
 
+def target_of(mesh: DeviceMesh) -> Target:
+    """What plans for the mesh are made for: the hardware's platform, or else that of the devices."""
+    platform = mesh.hardware.platform or (platform_of(mesh.devices[0]) if mesh.devices else None)
+    return target_named(platform) if platform else UNNAMED
+
+
+def stands_in(mesh: DeviceMesh) -> bool:
+    """Whether the devices are of another platform than the hardware, as simulated ones under a preset are."""
+    return mesh.devices is not None and platform_of(mesh.devices[0]) != target_of(mesh).platform
+
+
+def for_own_devices(mesh: DeviceMesh) -> DeviceMesh:
+    """The mesh with the same figures, whose plans are for its devices, or for this machine if it has none."""
+    platform = presets.platform_for((mesh.devices or jax.local_devices())[0])
+    return changed(mesh, hardware=dataclasses.replace(mesh.hardware, platform=platform))
+
+
+def with_compiler(mesh: DeviceMesh, action: str) -> DeviceMesh:
+    """The mesh itself if it has devices, and else one of compile-only devices."""
+    if mesh.devices is not None:
+        return mesh
+    try:
+        return changed(mesh, devices=absent.devices_for(mesh.hardware, mesh.shape))
+    except AutoshardError as error:
+        raise AutoshardError(f"cannot {action} on {mesh}: {error}. {_without_devices(mesh)}") from error.__cause__
+
+
+def changed(mesh: DeviceMesh, **fields: Any) -> DeviceMesh:
+    """A copy, unchecked. The constructor would look for devices where there are to be none."""
+    other = copy.copy(mesh)
+    vars(other).update(fields)
+    return other
+
+
 def array_mesh(mesh: DeviceMesh) -> Any:
     """The JAX mesh of arguments and results. If the user gave one, it is theirs, as ``jax.set_mesh`` requires."""
     return mesh.jax_mesh.update(axis_types=mesh._axis_types) if mesh._axis_types else mesh.jax_mesh
 
 
 def processes_of(mesh: DeviceMesh) -> list[int]:
-    return sorted({device.process_index for device in mesh.devices or ()})
+    """The processes that run the mesh's programs. Compile-only devices belong to none."""
+    return sorted({device.process_index for device in mesh.devices or () if not absent.is_compile_only(device)})
 
 
 def as_device_mesh(mesh: Any) -> DeviceMesh:
@@ -114,11 +151,16 @@ def as_device_mesh(mesh: Any) -> DeviceMesh:
 
 def require_devices(mesh: DeviceMesh, action: str) -> None:
     if mesh.devices is None:
-        raise AutoshardError(
-            f"cannot {action} on {mesh}: it needs {mesh.size} devices and JAX has {jax.device_count()}. step.plan() "
-            f'works without them. To simulate them, call jax.config.update("jax_num_cpu_devices", {mesh.size}) '
-            "before JAX is first used."
-        )
+        raise AutoshardError(f"cannot {action} on {mesh}: it needs {mesh.size} devices. {_without_devices(mesh)}")
+    if absent.is_compile_only(mesh.devices[0]):
+        raise AutoshardError(f"cannot {action} on {mesh}: its devices only compile. Use step.lower() or step.audit().")
+
+
+def _without_devices(mesh: DeviceMesh) -> str:
+    return (
+        "step.plan() works without devices. To simulate them, leave out devices= and call "
+        f'jax.config.update("jax_num_cpu_devices", {mesh.size}) before JAX is first used.'
+    )
 
 
 def _checked_shape(shape: Any) -> tuple[int, ...]:
@@ -142,6 +184,10 @@ def _checked_names(axis_names: Any, count: int) -> tuple[str, ...]:
 
 def _checked_devices(devices: Any, shape: tuple[int, ...], required: bool) -> tuple[Any, ...] | None:
     count = math.prod(shape)
+    if isinstance(devices, str) and devices == "absent":
+        if required:
+            raise AutoshardError('DeviceMesh: absent devices cannot be detected. Pass hardware=, such as "h100".')
+        return None
     if devices is None:
         if count <= jax.device_count():
             return tuple(sorted(jax.devices(), key=lambda device: device.process_index)[:count])
@@ -154,7 +200,7 @@ def _checked_devices(devices: Any, shape: tuple[int, ...], required: bool) -> tu
         )
     flat = tuple(np.array(devices, object).ravel())
     if not all(isinstance(device, jax.Device) for device in flat):
-        raise AutoshardError(f"DeviceMesh: devices must come from jax.devices(), but got {devices!r}.")
+        raise AutoshardError(f"DeviceMesh: devices must come from jax.devices() or be 'absent', but got {devices!r}.")
     if len(flat) != count:
         raise AutoshardError(f"DeviceMesh: shape {shape} needs {count} devices, but devices holds {len(flat)}.")
     if repeated := [device for device, times in collections.Counter(flat).items() if times > 1]:

@@ -14,13 +14,13 @@ from autoshard.boundary import Pins, find_boundary
 from autoshard.errors import AutoshardError, MemoryLimitError
 from autoshard.fitting import Search
 from autoshard.ir import Module
+from autoshard.layout import Pin
 from autoshard.mesh import DeviceMesh
 from autoshard.options import Options
 from autoshard.plan import Note, Plan, Tensor
 from autoshard.program import Program, toolchain
 from autoshard.recorder import Recorder
 from autoshard.search.fold import Folded
-from autoshard.search.grid import Pin
 from autoshard.search.space import Boundary
 from autoshard.stages.marker import without_markers
 from autoshard.summary import does_not_fit, summarise

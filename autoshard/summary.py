@@ -13,6 +13,7 @@ from autoshard.fitting import Search
 from autoshard.ir import Op, Type, Value
 from autoshard.ir.locations import source_line
 from autoshard.ir.queries import trip_count
+from autoshard.ops import record_of
 from autoshard.plan import Collective, Decision, Note, Plan, Stage, Tensor
 from autoshard.program import Leaf, Program, toolchain
 from autoshard.report.roles import find_roles
@@ -109,8 +110,7 @@ def _notes(search: Search) -> Iterator[tuple[Op, str]]:
         elif op.name == constraints.MANUAL:
             yield op, "shard_map's mesh does not line up with this one, so its operands and results are replicated"
         elif any(value.type.size > 1 for value in op.operands + op.results):
-            what = f"custom call {op.target}" if op.target else op.name
-            yield op, f"{what} runs replicated: no rule says how to split it"
+            yield op, record_of(op).why_whole(op)
     for op, pins in space.pins.items():
         if op.name == constraints.MANUAL:
             first = next(iter(constraints.manual_shardings(op, space.module)), None)
@@ -128,7 +128,7 @@ def does_not_fit(plan: Plan) -> MemoryLimitError:
     search: Search = plan.search
     main, donated = search.partitioned.module.main, search.folded.space.boundary.donated
     time = int(search.tally.memory.argmax())
-    buffers = Liveness(main, donated, search.folded.space.order).buffers.items()
+    buffers = Liveness(main, donated, search.folded.space.costs.target).buffers.items()
     held = sorted((v for v, (start, end) in buffers if v.op and start <= time < end), key=lambda v: -v.type.nbytes)
     largest = [(v.type.nbytes, f"{v.op.name} {type_text(v.type)} at {source_line(v.op)}") for v in held[:5] if v.op]
     kept = [tensor for i, tensor in enumerate(plan.results, len(main.results) - len(plan.results)) if i not in donated]

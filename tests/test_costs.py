@@ -1,6 +1,7 @@
 import pytest
 
 from autoshard.ir import Type
+from autoshard.ops import record_named
 from autoshard.search.costs import CostModel
 from tests.harness import eager_mesh
 
@@ -26,7 +27,7 @@ def costs(**figures):
     ],
 )
 def test_the_time_of_an_op(name, flops, figures, seconds):
-    assert costs(**figures).work_seconds(name, [KB, KB], [KB], flops) == pytest.approx(seconds)
+    assert costs(**figures).seconds([record_named(name).traffic(name, [KB, KB], [KB], flops)]) == pytest.approx(seconds)
 
 
 def test_a_slow_link_carries_only_what_the_fast_one_left():

@@ -6,7 +6,8 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from autoshard import DeviceMesh, presets
+from autoshard import DeviceMesh
+from autoshard.hardware import presets
 
 
 def stand_ins(kind, count=8, per_process=8, limit=None, **extra):

@@ -13,14 +13,13 @@ import sys
 import jax
 from rich.console import Console
 
-from autoshard import presets
 from autoshard.bench import flags, models, tables, workloads
 from autoshard.bench.compare import compare_shapes, compare_strategies
 from autoshard.bench.contenders import Settings
 from autoshard.bench.progress import Progress
 from autoshard.bench.results import Comparison, to_json
 from autoshard.errors import AutoshardError
-from autoshard.hardware import Hardware
+from autoshard.hardware import Hardware, presets
 from autoshard.mesh import DeviceMesh, as_device_mesh
 from autoshard.storage.files import write_atomically
 

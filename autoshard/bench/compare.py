@@ -10,14 +10,13 @@ from concurrent.futures import ThreadPoolExecutor
 import jax
 import numpy as np
 
-from autoshard import presets
 from autoshard.bench import running
 from autoshard.bench.contenders import Contender, Settings, contenders, solve
 from autoshard.bench.progress import Progress
 from autoshard.bench.results import AUTOSHARD, Comparison, Row
 from autoshard.bench.workloads import Workload
 from autoshard.calibration.clock import on_every_process
-from autoshard.hardware import Hardware
+from autoshard.hardware import Hardware, presets
 from autoshard.mesh import DeviceMesh
 from autoshard.units import format_bytes, format_seconds
 

@@ -8,7 +8,7 @@ import pathlib
 import re
 
 from autoshard.errors import AutoshardError
-from autoshard.presets import PRESETS
+from autoshard.hardware.presets import PRESETS
 from autoshard.units import parse_bytes
 
 DEFAULT_MODELS = ("mlp", "gpt")

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
+import dataclasses
 from typing import Any
 
 import numpy as np
 
-from autoshard import presets
 from autoshard.calibration import clock, fit, probes
-from autoshard.hardware import Hardware
+from autoshard.hardware import Hardware, presets
 from autoshard.mesh import as_device_mesh, require_devices
 
 
@@ -21,4 +21,5 @@ def measure(mesh: Any = None) -> Hardware:
     seconds = clock.time_probes(suite, mesh)
     memory = clock.on_every_process(np.array([presets.device_memory(mesh.devices) or mesh.hardware.memory]), mesh).min()
     name = f"{'x'.join(map(str, mesh.shape))} {mesh.devices[0].device_kind}, measured"
-    return fit.fit(list(zip(suite, seconds)), mesh.shape, memory, name)
+    fitted = fit.fit(list(zip(suite, seconds)), mesh.shape, memory, name)
+    return dataclasses.replace(fitted, platform=presets.platform_for(mesh.devices[0]))

@@ -12,6 +12,7 @@ from autoshard.hlo.integers import Scope
 from autoshard.hlo.scatters import Fused, fuse_reductions
 from autoshard.hlo.text import Computation, Instruction, numbers, parse
 from autoshard.mesh import DeviceMesh
+from autoshard.ops import record_named
 from autoshard.search.costs import CostModel
 from autoshard.spmd.tally import spans_of
 
@@ -107,7 +108,7 @@ def _seconds(instruction: Instruction, costs: CostModel) -> float:
         return 0.0
     name = _STABLEHLO_NAMES.get(instruction.opcode) or instruction.opcode.replace("-", "_")
     operands = [type for operand in instruction.operands for type in operand.types]
-    return costs.work_seconds(name, operands, instruction.types, _flops(instruction))
+    return costs.seconds([record_named(name).traffic(name, operands, instruction.types, _flops(instruction))])
 
 
 def _flops(instruction: Instruction) -> float:

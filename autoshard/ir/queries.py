@@ -5,6 +5,7 @@ from __future__ import annotations
 import collections
 import re
 import struct
+from collections.abc import Iterator
 
 from autoshard.ir.nodes import Block, Op, Value
 
@@ -57,6 +58,23 @@ def use_counts(block: Block) -> collections.Counter[Value]:
         for region in op.regions:
             uses += region.results
     return collections.Counter(uses)
+
+
+def runs(block: Block, times: float = 1) -> Iterator[tuple[Op, float]]:
+    """Each op within loops and conditionals, and how often it runs.
+
+    A loop whose length depends on data counts once, and each branch of a conditional is as likely as the others.
+    """
+    for op in block.ops:
+        if op.name == "while":
+            trips = trip_count(op)
+            for region in op.regions:
+                yield from runs(region, times * (1 if trips is None else trips))
+        elif op.name == "case":
+            for branch in op.regions:
+                yield from runs(branch, times / len(op.regions))
+        else:
+            yield op, times
 
 
 def trip_count(loop: Op) -> int | None:

@@ -14,10 +14,9 @@ from typing import Any
 import jax
 import numpy as np
 
-from autoshard import presets
 from autoshard.compilation import Compilation, plan_key
 from autoshard.errors import AutoshardError
-from autoshard.hardware import Hardware
+from autoshard.hardware import Hardware, presets
 from autoshard.mesh import DeviceMesh, links
 from autoshard.options import Options
 from autoshard.plan import Plan, Tensor

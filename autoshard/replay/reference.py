@@ -15,11 +15,11 @@ from autoshard.ir import mlir
 from autoshard.ir.dtypes import dtype_named
 from autoshard.ir.rewrite import rewrite
 from autoshard.mesh import DeviceMesh
+from autoshard.ops.record import without_annotations
 from autoshard.plan import Plan, Tensor
 from autoshard.program import Leaf, Program
 from autoshard.replay import modules
 from autoshard.search.constraints import CONSTRAINTS, MANUAL
-from autoshard.spmd.shards import without_annotations
 
 
 def require_one_device(program: Program) -> None:

@@ -15,8 +15,8 @@ import numpy as np
 
 from autoshard import fitting, ilp
 from autoshard.fitting import Search
+from autoshard.layout import Layout
 from autoshard.recorder import Recorder
-from autoshard.search.grid import Layout
 from autoshard.search.space import End
 from autoshard.spmd.tally import Tally
 

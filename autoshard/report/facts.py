@@ -13,10 +13,10 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from autoshard.layout import Layout
 from autoshard.mesh import DeviceMesh
 from autoshard.plan import Collective, Plan, Tensor
 from autoshard.report.groups import held
-from autoshard.search.grid import Layout
 from autoshard.search.space import Space
 from autoshard.units import format_bytes, format_seconds
 

@@ -17,10 +17,11 @@ from autoshard.fitting import Search
 from autoshard.ir import Block, Op, Value
 from autoshard.ir.locations import source_line
 from autoshard.ir.queries import trip_count
+from autoshard.layout import Layout
+from autoshard.ops import record_of
+from autoshard.ops.constants import is_remade
 from autoshard.plan import Plan
 from autoshard.report import facts
-from autoshard.search.grid import Layout
-from autoshard.search.space import is_remade
 from autoshard.spmd.tally import Transfer
 from autoshard.summary import type_text
 
@@ -90,9 +91,8 @@ class _Drawing:
         if op in self.space.node_of:
             strategy = self.assignment.strategy(op)
             inputs = list(zip(op.operands, strategy.operands))
-            sides = (inputs, zip(op.results, strategy.results))
-            shards = ([self.space.grid.local(value.type, layout) for value, layout in side] for side in sides)
-            seconds = times * self.space.costs.op_seconds(op, *shards)
+            costs = self.space.costs
+            seconds = times * costs.seconds(record_of(op).split_work(op, strategy, self.space.grid, costs.target))
         else:
             inputs = self._add_regions(op, times)
         name = f"{op.name} {len(self.graph)}"

@@ -11,9 +11,9 @@ import collections
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
+from autoshard.layout import Layout
+from autoshard.ops import record_of
 from autoshard.report.weights import Use, find_weight_uses
-from autoshard.search.costs import count_flops
-from autoshard.search.grid import Layout
 
 if TYPE_CHECKING:
     from autoshard.fitting import Search
@@ -52,7 +52,8 @@ def _split_by(layout: Layout) -> set[int]:
 def _matmul_jobs(assignment: Assignment, uses: list[Use]) -> _Shares:
     space = assignment.space
     work = [
-        count_flops(op, [v.type for v in op.operands], [op.result.type]) * space.times[space.node_of[op]]
+        record_of(op).flops(op, [v.type for v in op.operands], [op.result.type], space.costs.target)
+        * space.times[space.node_of[op]]
         for op in (use.op for use in uses)
     ]
     total = sum(work) or 1
@@ -73,7 +74,7 @@ def _jobs_in(assignment: Assignment, use: Use, expert_counts: set[int]) -> Itera
         # Where every token goes to every expert, the experts are the weight's first dimension all the same.
         is_experts = dim in use.weight.batch or (dim == 0 and len(shape) == 3 and shape[0] in expert_counts)
         yield from (((axis, "expert parallel" if is_experts else "tensor parallel"), 1.0) for axis in axes)
-    later = "spatial parallel" if use.op.name == "convolution" else "sequence parallel"
+    later = record_of(use.op).later_role
     source = assignment.space.made.get(use.op.operands[1 - use.side])
     for place, dim in enumerate(use.data.free):
         # The tokens that an expert is given have no order.

@@ -8,19 +8,13 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from autoshard.ir import Block, Op, Value, attributes
+from autoshard.ir import Block, Op, Value
+from autoshard.ops import record_of
+from autoshard.ops.record import Dims
 from autoshard.search.space import Space
 
 #: The origin of a value that depends on no argument, or is a single number.
 _NEUTRAL = -1
-_MIXES = frozenset({"dot_general", "convolution", "gather", "scatter", "dynamic_update_slice"})
-
-
-class Dims(NamedTuple):
-    """The dimensions of a matmul's operand that the other operand shares, and those that only the result has."""
-
-    batch: tuple[int, ...]
-    free: tuple[int, ...]
 
 
 class Use(NamedTuple):
@@ -64,8 +58,8 @@ def _follow(block: Block, origins: dict[Value, int], sizes: list[int], matmuls: 
         elif op.name == "case":
             for branch in op.regions:
                 _follow(branch, origins, sizes, matmuls)
-        elif op.name in _MIXES:
-            matmuls += [op] if op.name in ("dot_general", "convolution") else []
+        elif record_of(op).mixes:
+            matmuls += [op] if record_of(op).is_matmul else []
         else:
             origin = _NEUTRAL
             for value in op.operands:
@@ -99,7 +93,7 @@ def _find_weights(space: Space, matmuls: list[Op], origins: dict[Value, int]) ->
 
     def likeness(op: Op, side: int, index: int) -> tuple[int, ...]:
         shape = op.operands[side].shape
-        is_kernel = op.name == "convolution" and side == 1
+        is_kernel = record_of(op).weight_side == side
         return index in weights, is_kernel, (index in replaced) == is_training, -len(shape), widths >= set(shape), side
 
     for op, lhs, rhs in pairs:
@@ -115,9 +109,4 @@ def _has_backward_pass(matmuls: list[Op], origins: dict[Value, int]) -> bool:
 
 
 def _dims(op: Op, side: int) -> Dims:
-    if op.name == "convolution":
-        batch, _, *spatial = attributes.conv_dimensions(op.attrs["dimension_numbers"]).lhs
-        return Dims((), () if side else (batch, *spatial))
-    numbers = attributes.fields(op.attrs["dot_dimension_numbers"])
-    shared, summed = (numbers[f"{'lr'[side]}hs_{kind}_dimensions"] for kind in ("batching", "contracting"))
-    return Dims(tuple(shared), tuple(d for d in range(op.operands[side].type.rank) if d not in (*shared, *summed)))
+    return record_of(op).dims(op, side)

@@ -9,6 +9,7 @@ import numpy as np
 
 from autoshard.fitting import Search
 from autoshard.ir.locations import source_line
+from autoshard.ops import record_of
 from autoshard.plan import Plan, Tensor
 from autoshard.report import alternatives, facts
 from autoshard.report.groups import Group, by_layer
@@ -51,7 +52,7 @@ def why(plan: Plan, pattern: str) -> str:
             spec = facts.layout_text(search.folded.space, search.assignment.strategy(use.op).operands[use.side])
             read = use.op.operands[use.side].type
             operand = "it" if read.shape == group.example.shape else f"{type_text(read)} from it"
-            kind = "convolution" if use.op.name == "convolution" else "matmul"
+            kind = record_of(use.op).noun
             answer.append(f"  The {kind} at {facts.short_source(source_line(use.op))} reads {operand} as {spec}.")
         answers.append([*answer, *_compare(plan, group, own, most)])
     rest = len(groups) - len(shown)

@@ -9,8 +9,8 @@ from typing import NamedTuple
 from autoshard.errors import AutoshardError
 from autoshard.ir import Module, Op, attributes
 from autoshard.ir.locations import source_line
+from autoshard.layout import Axes, Pin
 from autoshard.mesh import DeviceMesh
-from autoshard.search.grid import Axes, Pin
 
 CONSTRAINTS = ("sdy.sharding_constraint", "sdy.reshard")
 MANUAL = "sdy.manual_computation"

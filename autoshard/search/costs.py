@@ -1,28 +1,21 @@
 """The cost model: seconds for an op on one device, and for a collective.
 
-An op takes the larger of its arithmetic and its memory traffic. XLA fuses most reads into the op that produced the
-data, so only matrix multiplies pay for their operands, and views pay nothing. Nothing overlaps.
+An op takes the larger of its arithmetic and its memory traffic, as its record counts them. Nothing overlaps.
 Measured hardware refines this with the optional terms of ``Hardware``.
 """
 
 from __future__ import annotations
 
 import functools
-import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from autoshard.hardware import collective_key
-from autoshard.ir import Op, Type, attributes
-from autoshard.mesh import DeviceMesh, links
-from autoshard.search.grid import Axes
-
-_FREE = frozenset(
-    """bitcast_convert broadcast_in_dim case constant convert dynamic_slice get_tuple_element iota
-    optimization_barrier partition_id reshape slice transpose tuple while""".split()  # noqa: SIM905
-)
-#: Ops that read far more than they write.
-_READERS = frozenset({"reduce", "reduce_window"})
+from autoshard.ir import Op
+from autoshard.layout import Axes
+from autoshard.mesh import DeviceMesh, links, target_of
+from autoshard.ops import Work
+from autoshard.ops.table import work_of
 
 
 class Price(NamedTuple):
@@ -39,6 +32,7 @@ class Price(NamedTuple):
 class CostModel:
     def __init__(self, mesh: DeviceMesh) -> None:
         self.shape = mesh.shape
+        self.target = target_of(mesh)
         self.links = links(mesh)
         self._hardware = mesh.hardware
         self.memory_bandwidth = mesh.hardware.memory_bandwidth
@@ -46,31 +40,23 @@ class CostModel:
         #: Seconds per byte held: too little to outweigh a real cost, and enough to prefer the leaner of two equals.
         self.nudge = 1e-4 / min(max(rate for rate, _ in self.links), 1e15)
 
-    def op_seconds(self, op: Op, operands: Sequence[Type], results: Sequence[Type]) -> float:
-        """The time of ``op`` on tensors of these types, which may be shards of its own."""
-        return self.work_seconds(op.name, operands, results, count_flops(op, operands, results))
+    def op_seconds(self, op: Op) -> float:
+        return self.seconds(work_of(op, self.target))
 
-    def work_seconds(self, name: str, operands: Sequence[Type], results: Sequence[Type], flops: float) -> float:
-        """The time of the StableHLO op of this name."""
-        factor = self._hardware.op_factors.get(name)
-        if name in _FREE and factor is None:
+    def seconds(self, works: Iterable[Work]) -> float:
+        return sum([self._seconds(work) for work in works])
+
+    def _seconds(self, work: Work) -> float:
+        factor = self._hardware.op_factors.get(work.name)
+        if work.is_free and factor is None:
             return 0.0
-        seconds = self._uncorrected_seconds(name, operands, results, flops)
+        seconds = work.moved / self.memory_bandwidth
+        if work.flops:
+            arithmetic, rate = work.flops / self._flops_of(work.dtype), self._hardware.matmul_bandwidth
+            seconds = arithmetic + work.moved / rate if rate else max(arithmetic, seconds)
+        elif work.reduced and (rate := self._hardware.read_bandwidth):
+            seconds += work.reduced / rate
         return seconds if factor is None else seconds * factor
-
-    def _uncorrected_seconds(self, name: str, operands: Sequence[Type], results: Sequence[Type], flops: float) -> float:
-        if name == "dynamic_update_slice":
-            return operands[1].nbytes / self.memory_bandwidth
-        moved = sum([type.nbytes for type in results])
-        if flops:
-            moved += sum(type.nbytes for type in operands)
-            arithmetic = flops / self._flops_of(operands[0].dtype)
-            if rate := self._hardware.matmul_bandwidth:
-                return arithmetic + moved / rate
-            return max(arithmetic, moved / self.memory_bandwidth)
-        if name in _READERS and (rate := self._hardware.read_bandwidth):
-            return moved / self.memory_bandwidth + sum(type.nbytes for type in operands) / rate
-        return moved / self.memory_bandwidth
 
     def collective(self, kind: str, spans: Sequence[int]) -> Price:
         """The price of a collective among ``spans[i]`` devices along each mesh axis."""
@@ -101,14 +87,3 @@ def on_rings(kind: str, spans: Sequence[int], axis_links: Sequence[tuple[float, 
         latency, seconds, sent = latency + delay, seconds + moved / rate, sent + moved
         share /= 1 if kind == "all_to_all" else span
     return Price(latency, seconds, sent)
-
-
-def count_flops(op: Op, operands: Sequence[Type], results: Sequence[Type]) -> float:
-    if op.name == "dot_general":
-        contracted = attributes.fields(op.attrs["dot_dimension_numbers"])["lhs_contracting_dimensions"]
-        return 2.0 * results[0].size * math.prod([operands[0].shape[d] for d in contracted])
-    if op.name == "convolution":
-        outputs = operands[1].shape[attributes.conv_dimensions(op.attrs["dimension_numbers"]).rhs[0]]
-        holes = math.prod(attributes.ints(op.attrs.get("lhs_dilation", "array<i64>")))
-        return 2.0 * results[0].size * operands[1].size / max(outputs, 1) / holes
-    return 0.0

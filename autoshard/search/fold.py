@@ -61,6 +61,10 @@ class Folded:
                 costs[a] = costs[a] + matrix.diagonal()
             else:
                 edges.append(Edge(a, b, matrix))
+        for first, *others in (dict.fromkeys(colours[node] for node in nodes) for nodes in space.partners.values()):
+            spreads = [[s.spread for s in space.nodes[self.examples[colour]].strategies] for colour in (first, *others)]
+            for other, theirs in zip(others, spreads[1:]):
+                edges.append(Edge(first, other, np.where([[a == b for b in theirs] for a in spreads[0]], 0, np.inf)))
         return Problem(costs, edges)
 
     @functools.cached_property

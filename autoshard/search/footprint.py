@@ -13,7 +13,8 @@ from typing import NamedTuple
 
 from autoshard.ilp import Usage
 from autoshard.ir import Op, Value
-from autoshard.search.liveness import ALIASES, Liveness
+from autoshard.ops import record_of
+from autoshard.search.liveness import Liveness
 from autoshard.search.space import End, Space
 
 _Holder = tuple[int, int, End]
@@ -38,7 +39,7 @@ class Footprint(NamedTuple):
 
 
 def find_footprint(space: Space) -> Footprint:
-    live = Liveness(space.module.main, space.boundary.donated, space.order)
+    live = Liveness(space.module.main, space.boundary.donated, space.costs.target)
     return Footprint(
         _usages(space, live), [g for op in live.span if op.name == "while" for g in _gathers(space, live, op)]
     )
@@ -62,11 +63,11 @@ def _usages(space: Space, live: Liveness) -> list[Usage]:
         if value in space.made and value.type.size > 1:
             kept += _in_turn([(start, stop, space.made[value]), *_takers(space, live, value, start, stop)])
     for op in live.span:
-        for source, alias in zip(op.operands, op.results) if op.name in ALIASES else ():
+        for source, alias in zip(op.operands, op.results) if record_of(op).is_alias else ():
             if alias in space.rests and not _is_handed_on(space, source):  # perhaps a copy, beside its source
                 kept.append((space.rests[alias], live.span[op][1], live.ends[alias]))
     for op, node in space.node_of.items():
-        if op.name in ("dot_general", "convolution"):
+        if record_of(op).multiplies(op):
             for value, port in zip(op.operands, space.nodes[node].operands):
                 if value in space.rests or value.op is None:  # gathered for this op alone, perhaps
                     kept.append((End(node, port), *live.span[op]))
@@ -92,7 +93,7 @@ def _takers(space: Space, live: Liveness, value: Value, start: int, stop: int) -
         if op.name == "while" and op.regions[1].args[index] is op.regions[1].results[index]:
             yield begin, end, space.made[op.results[index]]
             yield from _takers(space, live, op.regions[1].args[index], begin, end)
-        elif op.name in ALIASES and _is_handed_on(space, value):
+        elif record_of(op).is_alias and _is_handed_on(space, value):
             yield end, stop, space.made[op.results[index]]
             yield from _takers(space, live, op.results[index], end, stop)
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 
 from autoshard.ir import Op
-from autoshard.search.grid import Pin
+from autoshard.layout import Pin
 
 #: Each has one result, whose layout is the one in which the tensor travels.
 SEND, RECEIVE = TRANSFERS = ("autoshard.send", "autoshard.receive")

@@ -6,20 +6,12 @@ import collections
 import functools
 from collections.abc import Collection
 
+from autoshard.hardware import Target
 from autoshard.ir import Block, Op, Value
-from autoshard.ir.queries import ELEMENTWISE, splat_text
+from autoshard.ir.queries import splat_text
+from autoshard.ops import record_of
 from autoshard.search import handovers
-from autoshard.search.ordering import Order
-
-ALIASES = frozenset({"reshape", "sdy.sharding_constraint", "optimization_barrier"})
-_VIEWS = frozenset({"broadcast_in_dim", "slice", "dynamic_slice", "transpose", "iota", "pad", "concatenate", "reverse"})
-_FUSIBLE = ELEMENTWISE | _VIEWS | {"bitcast_convert", "gather"}
-_COSTLY = frozenset(
-    """atan2 cbrt cosine divide exponential exponential_minus_one gather log log_plus_one logistic power remainder
-    rsqrt sine sqrt tan tanh""".split()  # noqa: SIM905
-)
-_OVERWRITES = ELEMENTWISE | {"all_reduce"}
-_UPDATES = frozenset({"dynamic_update_slice", "scatter"})
+from autoshard.search.ordering import order_for
 
 
 class Liveness:
@@ -30,8 +22,9 @@ class Liveness:
     do results, except those in ``donated``, which reuse an argument's.
     """
 
-    def __init__(self, main: Block, donated: Collection[int], order: Order) -> None:
-        self._ops = functools.cache(order)
+    def __init__(self, main: Block, donated: Collection[int], target: Target) -> None:
+        self._target = target
+        self._ops = functools.cache(order_for(target))
         self.span: dict[Op, tuple[int, int]] = {}
         self.buffers: dict[Value, tuple[int, int]] = {}
         self.ends: dict[Value, int] = collections.defaultdict(int)
@@ -72,7 +65,8 @@ class Liveness:
             ends[value] = max(ends[value], end)
         for op in reversed(self._ops(block)):
             start, stop = self.span[op]
-            if op.name in ALIASES:
+            record = record_of(op)
+            if record.is_alias:
                 for source, alias in zip(op.operands, op.results):
                     ends[source] = max(ends[source], ends[alias])
                     self.readers[source] |= self.readers[alias]
@@ -86,7 +80,7 @@ class Liveness:
                     self.readers[source] |= self.readers[op.result]
             else:
                 self._read(op)
-                if op.name in _UPDATES and op.results[0] in placed:
+                if record.updates_in_place and op.results[0] in placed:
                     placed.add(op.operands[0])
                 for value in op.results:
                     if value not in placed:
@@ -100,23 +94,25 @@ class Liveness:
         """An elementwise op or an all-reduce writes over one operand of its own size that nothing reads after it."""
         end = self.ends[value]
         for reader in self.readers[value]:
-            is_last = reader.name in _OVERWRITES and self.span[reader][1] == end
+            is_last = record_of(reader).overwrites and self.span[reader][1] == end
             if is_last and reader not in self._in_place and reader.result.type == value.type:
                 self._in_place.add(reader)
                 return end - 1
         return end
 
     def _is_fused(self, op: Op) -> bool:
-        if op.name not in _FUSIBLE:
+        record = record_of(op)
+        if not record.is_fused:
             return op.name == "constant" and op.result not in self._needed and splat_text(op.result) is not None
         value = op.result
-        return value not in self._needed and (op.name not in _COSTLY or len(self.readers[value]) <= 1)
+        return value not in self._needed and (not record.is_costly or len(self.readers[value]) <= 1)
 
     def _read(self, op: Op) -> None:
         start, stop = self.span[op]
-        fuses = op.name in _FUSIBLE or op.name in ("dynamic_update_slice", "reduce")
+        record = record_of(op)
+        fuses = record.is_fused or record.fuses_operands or (record.is_matmul and self._target.fuses_into_matmuls)
         for index, value in enumerate(op.operands):
-            in_place = op.name == "while" or (index == 0 and op.name in _UPDATES)
+            in_place = op.name == "while" or (index == 0 and record.updates_in_place)
             self.ends[value] = max(self.ends[value], start if in_place else stop)
             self.readers[value].add(op)
             if in_place or not fuses:

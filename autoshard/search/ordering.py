@@ -5,20 +5,15 @@ from __future__ import annotations
 import collections
 from collections.abc import Callable, Mapping
 
+from autoshard.hardware import Target
 from autoshard.ir import Block, Op
-from autoshard.mesh import DeviceMesh
 
 Order = Callable[[Block], list[Op]]
 
 
-def order_for(mesh: DeviceMesh) -> Order:
-    """XLA's accelerator compilers search for a lean order, so they are expected to do as well as the program's own."""
-    return depth_first if is_cpu(mesh) else as_written
-
-
-def is_cpu(mesh: DeviceMesh) -> bool:
-    """Whether the CPU compiler gets the program, whatever hardware is modelled."""
-    return bool(mesh.devices and mesh.devices[0].platform == "cpu")
+def order_for(target: Target) -> Order:
+    """A compiler that searches for a lean order is expected to do as well as the program's own."""
+    return depth_first if target.runs_depth_first else as_written
 
 
 def as_written(block: Block) -> list[Op]:

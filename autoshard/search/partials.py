@@ -8,15 +8,11 @@ any op that needs the whole value gets a reduction in front of it, so no choice 
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Mapping
 
 from autoshard.ir import Block, Op, Value
-from autoshard.ir.builder import combiner_name
-from autoshard.ir.queries import splat
-from autoshard.search.rules import can_be_partial
-
-_MOVES = frozenset({"reshape", "transpose", "broadcast_in_dim", "slice", "dynamic_slice", "negate", "reverse"})
+from autoshard.ops import record_of
+from autoshard.ops.rules import can_be_partial
 
 
 class Partials:
@@ -55,7 +51,7 @@ class Partials:
                     self._pass_through(op, self._is_term, in_loop)
 
     def _pass_through(self, op: Op, is_term: Callable[[Value], bool], in_loop: bool) -> bool:
-        options = _linear_operands(op, in_loop) if can_be_partial(op.result) else []
+        options = record_of(op).linear_in(op, in_loop) if can_be_partial(op.result.type) else []
         for operands in options:
             if any(is_term(op.operands[i]) for i in operands) and self._candidates.setdefault(op, operands) == operands:
                 self._terms.add(op.result)
@@ -102,36 +98,3 @@ class Partials:
                 if op.result in wanted or len(terms) > 1 or op.name in ("reduce", "scatter"):
                     self.linear[op] = operands
                     wanted.update(terms)
-
-
-def _linear_operands(op: Op, in_loop: bool) -> list[tuple[int, ...]]:
-    """The sets of operands that the op is jointly linear in."""
-    if op.name in _MOVES:
-        return [(0,)]
-    match op.name:
-        case "add" | "subtract" | "dynamic_update_slice":
-            return [(0, 1)]
-        case "concatenate":
-            return [tuple(range(len(op.operands)))]
-        case "select":
-            return [(1, 2)]
-        case "convert" if op.operands[0].type.is_float and op.result.type.is_float and op.result.type.dtype != "f16":
-            # A term can overflow float16 where the sum does not.
-            return [(0,)]
-        case "pad" if splat(op.operands[1]) == 0:
-            return [(0,)]
-        case "reduce" if combiner_name(op.regions[0]) == "add" and splat(op.operands[1]) == 0:
-            return [(0,)]
-        case "scatter" if combiner_name(op.regions[0]) == "add":
-            return [(0, 2)]
-        case "multiply":
-            return [(i,) for i in (0, 1) if in_loop or _is_tame(op.operands[1 - i])]
-        case "divide" if op.result.type.is_float and (in_loop or _is_tame(op.operands[1])):
-            return [(0,)]
-    return []
-
-
-def _is_tame(scale: Value) -> bool:
-    """Scaling terms of both signs by infinity gives NaN where scaling their sum does not; only loops may risk it."""
-    number = splat(scale)
-    return number is not None and math.isfinite(number) and number != 0

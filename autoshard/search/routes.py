@@ -12,8 +12,8 @@ from typing import NamedTuple
 import numpy as np
 
 from autoshard.ir import Type
+from autoshard.layout import Axes, Grid, Layout, subsets
 from autoshard.search.costs import CostModel, Price
-from autoshard.search.grid import Axes, Grid, Layout, subsets
 
 #: Every step costs at least as much as holding this many bytes, so that no route takes a needless one.
 _STEP_BYTES = 16

@@ -4,20 +4,20 @@ from __future__ import annotations
 
 import collections
 import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from autoshard.ir import Block, Module, Op, Type, Value
 from autoshard.ir.queries import ELEMENTWISE, trip_count
+from autoshard.layout import Grid, Layout, Pin
 from autoshard.mesh import DeviceMesh, links
+from autoshard.ops import Rule, Strategy, find_rules, record_of, rule_key
+from autoshard.ops.constants import is_remade
 from autoshard.search import constraints, handovers
 from autoshard.search.costs import CostModel
-from autoshard.search.grid import Grid, Layout, Pin
-from autoshard.search.ordering import order_for
 from autoshard.search.partials import Partials
 from autoshard.search.routes import Router
-from autoshard.search.rules import Rule, find_rules, rule_key
-from autoshard.search.strategies import Catalogue, Choices, Port, Strategy
+from autoshard.search.strategies import Catalogue, Choices, Port
 
 #: How often the search takes a loop to run when that depends on data: enough to move what it can out of the loop.
 UNKNOWN_TRIPS = 16
@@ -47,13 +47,6 @@ class Reshard(NamedTuple):
     no_shrink: bool = False
 
 
-def is_remade(op: Op | None) -> bool:
-    """Constants, iotas and broadcasts of scalars are made again in each user's layout, and so couple nothing."""
-    return op is not None and (
-        op.name in ("constant", "iota") or (op.name == "broadcast_in_dim" and not op.operands[0].shape)
-    )
-
-
 class Space:
     """Nodes are ops, and the tensors that have a layout of their own: arguments, results, carries and barriers.
 
@@ -69,7 +62,6 @@ class Space:
         pins += filter(None, map(handovers.transfer_pin, transfers))
         self.grid = Grid.for_search(mesh.shape, [rate for rate, _ in links(mesh)], pins)
         self.costs = CostModel(mesh)
-        self.order = order_for(mesh)
         self.router = Router(self.grid, self.costs)
         self.nodes: list[Choices] = []
         self.times: list[float] = []
@@ -78,6 +70,8 @@ class Space:
         self.made: dict[Value, End] = {}
         self.rests: dict[Value, End] = {}
         self.unruled: list[Op] = []
+        #: The nodes that have to take the same strategy, by what pairs them.
+        self.partners: dict[Hashable, list[int]] = collections.defaultdict(list)
         #: For each value, the ops that read it (None for a block's end), with the block and place of each.
         self.users: dict[Value, list[tuple[Op | None, Block, int]]] = collections.defaultdict(list)
         self._catalogue = Catalogue(self.grid, self.costs)
@@ -155,9 +149,12 @@ class Space:
             else:
                 choices = self._catalogue.for_op(op, self._rules[kind], linear)
             self._choices[kind, linear] = choices
-        if self._rules[kind] is None and op not in self.pins:
+        is_opaque = record_of(op).is_opaque
+        if op not in self.pins and (self._rules[kind] is None or (is_opaque and len(choices.strategies) == 1)):
             self.unruled.append(op)
         node = self.node_of[op] = self._node(choices, times)
+        if (pair := record_of(op).partners(op)) is not None:
+            self.partners[pair].append(node)
         for value, port in zip(op.operands, choices.operands):
             self._feed(value, End(node, port), times)
         return [End(node, port) for port in choices.results]

@@ -4,13 +4,17 @@ from __future__ import annotations
 
 from autoshard.ir import Block, Op, Type, Value
 from autoshard.ir.nodes import TOKEN
-from autoshard.search.rules import is_elementwise
-from autoshard.spmd.device import INDEX, DeviceBuilder
-from autoshard.spmd.shards import without_annotations
+from autoshard.ops import record_of
+from autoshard.ops.device import INDEX, DeviceBuilder
+from autoshard.ops.record import without_annotations
+from autoshard.ops.structure import Hint
 
 
 def runs_once(op: Op) -> bool:
-    return not op.regions and not is_elementwise(op) and (op.has_effects or "_python_" in op.target)
+    if op.regions or not (op.has_effects or "_python_" in op.target):
+        return False
+    record = record_of(op)
+    return not record.is_elementwise and not isinstance(record, Hint)
 
 
 def run_once(b: DeviceBuilder, op: Op, operands: list[Value]) -> list[Value]:

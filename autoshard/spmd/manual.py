@@ -6,17 +6,17 @@ from collections.abc import Sequence
 
 from autoshard.ir import Block, Builder, Module, Op, Value, attributes
 from autoshard.ir.rewrite import rewrite
+from autoshard.layout import Axes, Grid
+from autoshard.ops.device import DeviceBuilder
+from autoshard.ops.record import without_annotations
 from autoshard.search import constraints
-from autoshard.search.grid import Axes, Grid
-from autoshard.spmd.device import DeviceBuilder
-from autoshard.spmd.shards import without_annotations
 
 
 def inline_region(b: DeviceBuilder, op: Op, operands: Sequence[Value], module: Module, whole: bool) -> list[Value]:
     """With ``whole``, operands and results are replicated, and are cut and gathered here on the region's own mesh."""
     shardings = constraints.manual_shardings(op, module)
     theirs = next((s.mesh for s in shardings if s.mesh), {})
-    own = DeviceBuilder(_grid(theirs), b.channels)
+    own = DeviceBuilder(_grid(theirs), b)
     own.ops, own.location = b.ops, op.location
     splits = [[_axes(theirs, names) if whole else () for names in s.dims] for s in shardings]
     body = op.regions[0].clone({})

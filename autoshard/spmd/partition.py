@@ -7,16 +7,18 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from autoshard.ir import Block, Module, Op, Value
+from autoshard.layout import Layout
+from autoshard.ops import record_of
+from autoshard.ops.constants import is_remade, remake
+from autoshard.ops.device import DeviceBuilder
+from autoshard.ops.record import without_annotations
 from autoshard.passes import eliminate_dead_code
 from autoshard.search import constraints, handovers
-from autoshard.search.grid import Layout
-from autoshard.search.rules import changes_nothing
-from autoshard.search.space import Assignment, is_remade
-from autoshard.spmd.device import DeviceBuilder
+from autoshard.search.space import Assignment
 from autoshard.spmd.effects import run_once, runs_once
 from autoshard.spmd.manual import inline_region
 from autoshard.spmd.quirks import avoid_quirks
-from autoshard.spmd.shards import remake, run_on_shards, without_annotations
+from autoshard.spmd.reshards import take_step
 
 #: When memory is tight, a gathered copy is kept for this many matrix multiplies, and gathered again after that.
 _COPY_LIFE = 4
@@ -40,7 +42,7 @@ def partition(assignment: Assignment, frugal: bool) -> Partitioned:
     if writer.skipped:
         eliminate_dead_code(module)
     if space.grid.axes:
-        avoid_quirks(main)
+        avoid_quirks(main, space.costs.target)
     return Partitioned(module, writer.moved)
 
 
@@ -89,14 +91,12 @@ class _Writer:
         if op in self.space.node_of:
             strategy = self.plan.strategy(op)
             operands = self._fetch_all(op.operands, strategy.operands, scope)
-            self.matmuls += op.name in ("dot_general", "convolution")
+            self.matmuls += record_of(op).is_matmul
             if op.name == constraints.MANUAL:
                 return inline_region(b, op, operands, self.space.module, whole=op not in self.space.pins)
-            if changes_nothing(op):
-                return operands[: len(op.results)]
             if self.grid.axes and runs_once(op):
                 return run_once(b, op, operands)
-            return run_on_shards(b, op, strategy, operands)
+            return record_of(op).on_device(b, op, strategy, operands)
         layouts = [self.plan.made(v) for v in op.results]
         scalar = [Layout.replicated(0)]
         if op.name in constraints.CONSTRAINTS:
@@ -185,7 +185,7 @@ class _Writer:
 
     def _reshard(self, value: Value, shard: Value, source: Layout, target: Layout, scope: _Scope) -> Value:
         for step in self.space.router.route(value.type, source, target):
-            shard = scope.builder.take_step(shard, step)
+            shard = take_step(scope.builder, shard, step)
             self.moved[scope.builder.ops[-1]] = value
         scope.copies[value, target] = _Copy(shard, self.matmuls)
         return shard

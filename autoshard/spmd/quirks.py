@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 from autoshard import compat
+from autoshard.hardware import Target
 from autoshard.ir import Block, Builder, Op, Value
 from autoshard.ir.queries import COLLECTIVES
 from autoshard.ir.rewrite import Pattern, rewrite
 
 
-def avoid_quirks(main: Block) -> None:
-    rewrite(main, lambda op, b: _REMEDIES[op.name](op, b), _REMEDIES)
+def avoid_quirks(main: Block, target: Target) -> None:
+    remedies = _EVERYWHERE | _BY_PLATFORM.get(target.platform, {})
+    rewrite(main, lambda op, b: remedies[op.name](op, b), remedies)
 
 
 def _wide_multiply(op: Op, b: Builder) -> list[Value] | None:
@@ -46,5 +48,7 @@ def _row_major(b: Builder, x: Value) -> Value:
     return b.reshape(b.value("optimization_barrier", [flat], flat.type), x.shape)
 
 
-_REMEDIES: dict[str, Pattern] = {"fft": _row_major_fft, "chlo.mulhi": _wide_multiply}
-_REMEDIES |= dict.fromkeys(COLLECTIVES, _whole_bytes)
+_EVERYWHERE: dict[str, Pattern] = {"chlo.mulhi": _wide_multiply}
+_BY_PLATFORM: dict[str, dict[str, Pattern]] = {
+    "cpu": {"fft": _row_major_fft} | dict.fromkeys(COLLECTIVES, _whole_bytes)
+}

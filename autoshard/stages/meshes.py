@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import copy
 from typing import Any
 
 import numpy as np
 
-from autoshard.mesh import DeviceMesh, links
+from autoshard.mesh import DeviceMesh, changed, links
 
 
 def slowest_axis(mesh: DeviceMesh) -> int:
@@ -48,8 +47,5 @@ def stage_of(candidate: Any, mesh: DeviceMesh) -> tuple[int, int] | None:
 
 
 def _select(mesh: DeviceMesh, places: np.ndarray, names: tuple[str, ...]) -> DeviceMesh:
-    """The constructor would look for devices where there are to be none."""
-    selected = copy.copy(mesh)
     devices = mesh.devices and tuple(mesh.devices[place] for place in places.flat)
-    vars(selected).update(shape=places.shape, axis_names=names, devices=devices, _axis_types=None)
-    return selected
+    return changed(mesh, shape=places.shape, axis_names=names, devices=devices, _axis_types=None)

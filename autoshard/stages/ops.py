@@ -5,15 +5,13 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator
 
-from autoshard.ir import Op, Value
-from autoshard.ir.queries import trip_count
+from autoshard.ir import Block, Op, Value
+from autoshard.ops import record_of
+from autoshard.ops.table import work_in
 from autoshard.search.costs import CostModel
-from autoshard.search.rules import is_elementwise
 from autoshard.stages.marker import way_of
 
-_MULTIPLIES = frozenset({"dot_general", "convolution"})
 _DERIVATIVE = re.compile(r"\b(jvp|transpose)\(")
-_HEAVY = _MULTIPLIES | {"gather", "scatter", "sort", "fft", "cholesky", "triangular_solve", "custom_call"}
 
 
 def reads(op: Op) -> list[Value]:
@@ -28,12 +26,12 @@ def nested(op: Op) -> Iterator[Op]:
 
 
 def multiplies(op: Op) -> bool:
-    return any(inner.name in _MULTIPLIES for inner in nested(op))
+    return any(record_of(inner).multiplies(inner) for inner in nested(op))
 
 
 def is_heavy(op: Op) -> bool:
     """Whether the op has to run in one stage, rather than again in each that needs it."""
-    costly = any(inner.name in _HEAVY and inner.operands and not is_elementwise(inner) for inner in nested(op))
+    costly = any(record_of(inner).is_heavy and inner.operands for inner in nested(op))
     return costly or op.has_effects or way_of(op) is not None
 
 
@@ -57,7 +55,4 @@ def is_backward(op: Op) -> bool:
 
 def seconds(op: Op, costs: CostModel) -> float:
     """The op's time on one device."""
-    if op.name not in ("while", "case"):
-        return costs.op_seconds(op, [v.type for v in op.operands], [v.type for v in op.results])
-    times = (trip_count(op) or 1) if op.name == "while" else 1 / len(op.regions)
-    return times * sum(seconds(inner, costs) for region in op.regions for inner in region.ops)
+    return costs.seconds(work_in(Block([], [op], []), costs.target))

@@ -11,11 +11,11 @@ from autoshard import pipeline
 from autoshard.errors import AutoshardError
 from autoshard.fitting import Search
 from autoshard.ir import Module, Value
+from autoshard.layout import Pin
 from autoshard.mesh import DeviceMesh, links
 from autoshard.recorder import Recorder
 from autoshard.search import handovers
 from autoshard.search.fold import Folded
-from autoshard.search.grid import Pin
 from autoshard.search.space import Boundary, End
 from autoshard.stages.meshes import slowest_axis, stage_meshes
 from autoshard.stages.slicing import Slice, Sliced

@@ -7,8 +7,9 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from autoshard.ir import Block, Op, Value
+from autoshard.ops.constants import is_remade
 from autoshard.search import handovers
-from autoshard.search.space import Boundary, is_remade
+from autoshard.search.space import Boundary
 from autoshard.stages import schedules
 from autoshard.stages.drafts import Draft
 from autoshard.stages.flow import Flow

@@ -13,8 +13,8 @@ from collections.abc import Mapping, Sequence
 from autoshard.ir import Builder, Module, Op, Type, Value
 from autoshard.ir.builder import combiner_name
 from autoshard.ir.queries import ELEMENTWISE, splat_text
+from autoshard.ops import Rule, find_rules, rule_key
 from autoshard.search import constraints
-from autoshard.search.rules import Rule, find_rules, rule_key
 from autoshard.stages.outline import Carry, Outline
 from autoshard.stages.scans import Scan, as_scan, split_scan
 

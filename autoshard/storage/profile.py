@@ -16,10 +16,10 @@ from collections.abc import Mapping
 from typing import Any
 
 from autoshard.errors import AutoshardError
-from autoshard.hardware import Hardware
+from autoshard.hardware import Hardware, presets
 from autoshard.storage.files import write_atomically
 
-VERSION = 1
+VERSION = 2
 
 #: Units to write, each with its size. Case matters: a GB is eight Gb.
 _PREFIXES = {"": 1, "k": 10**3, "M": 10**6, "G": 10**9, "T": 10**12, "P": 10**15}
@@ -45,6 +45,7 @@ class _Field:
 
 _FIELDS = {
     "name": _Field("what reports call this hardware"),
+    "platform": _Field("what plans are made for"),
     "memory": _Field("per device; the default memory limit", _BYTES, _BINARY, required=True),
     "memory_bandwidth": _Field("between a device and its memory", _RATES, _OTHER_RATES, required=True),
     "bandwidth": _Field("sent by one device along each mesh axis", _RATES, _OTHER_RATES, required=True),
@@ -83,7 +84,10 @@ def from_dict(data: Any) -> Hardware:
     for name, field in _FIELDS.items():
         if field.required and name not in data:
             raise AutoshardError(f"{name} is missing. Add it: {field.comment}.")
-    return Hardware(**{name: _read(data[name], name, field) for name, field in _FIELDS.items() if name in data})
+    fields = {name: _read(data[name], name, field) for name, field in _FIELDS.items() if name in data}
+    if version == 1 and str(data.get("name")) in presets.PRESETS:  # which had no platform to save
+        fields.setdefault("platform", presets.PRESETS[data["name"]].platform)
+    return Hardware(**fields)
 
 
 def save(hardware: Hardware, path: str | os.PathLike[str]) -> None:

@@ -1,19 +1,21 @@
-"""A builder for one device's program: its place on the mesh, its collectives and its reshards."""
+"""A builder for one device's program: its place on the mesh, and its collectives."""
 
 from __future__ import annotations
 
+import collections
 import functools
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 
 import numpy as np
 
 from autoshard.ir import Block, Builder, Type, Value, attributes
 from autoshard.ir.builder import combiner
-from autoshard.search.grid import Axes, Grid, Layout
-from autoshard.search.routes import Step
+from autoshard.layout import Axes, Grid, Layout
 
 INDEX = Type((), "i32")
+#: On a TPU, callbacks talk to the host over channels too, whose numbers have 16 bits.
+_FIRST_CHANNEL = 2**16
 
 
 @functools.lru_cache(maxsize=256)
@@ -22,17 +24,18 @@ def _groups_text(grid: Grid, axes: Axes) -> str:
 
 
 class DeviceBuilder(Builder):
-    """Builds one block. All the builders of a program draw from the same ``channels``."""
+    """Builds one block. All the builders of a program share its ``channels``, and the ``spreads`` of paired ops."""
 
-    def __init__(self, grid: Grid, channels: Iterator[int] | None = None) -> None:
+    def __init__(self, grid: Grid, outer: DeviceBuilder | None = None) -> None:
         super().__init__()
         self.grid = grid
-        self.channels = channels or itertools.count(1)
+        self.channels: Iterator[int] = outer.channels if outer else itertools.count(_FIRST_CHANNEL)
+        self.spreads: dict[Hashable, set[tuple[Axes, ...]]] = outer.spreads if outer else collections.defaultdict(set)
         self._offsets: dict[tuple[Axes, int], Value] = {}
 
     def nested(self) -> DeviceBuilder:
         """A builder for a region of the next op."""
-        inner = DeviceBuilder(self.grid, self.channels)
+        inner = DeviceBuilder(self.grid, self)
         inner.location = self.location
         return inner
 
@@ -66,6 +69,18 @@ class DeviceBuilder(Builder):
         shape = _resized(x.shape, dim, x.shape[dim] * self.grid.size(axes))
         return self._collective("all_gather", x, shape, axes, all_gather_dim=dim)
 
+    def reduce_scatter(self, x: Value, axes: Axes, dim: int) -> Value:
+        shape = _resized(x.shape, dim, x.shape[dim] // self.grid.size(axes))
+        return self._collective(
+            "reduce_scatter", x, shape, axes, [combiner("add", x.type.dtype)], scatter_dimension=dim
+        )
+
+    def all_to_all(self, x: Value, axes: Axes, split: int, joined: int) -> Value:
+        count = self.grid.size(axes)
+        shape = _resized(_resized(x.shape, split, x.shape[split] // count), joined, x.shape[joined] * count)
+        numbers = {"split_dimension": split, "concat_dimension": joined, "split_count": count}
+        return self._collective("all_to_all", x, shape, axes, (), **numbers)
+
     def permute(self, x: Value, sources: np.ndarray, targets: np.ndarray) -> Value:
         """Sends each source's ``x`` to its target. A device that is no target gets zeros."""
         pairs = attributes.matrix(zip(sources.ravel(), targets.ravel()))
@@ -83,37 +98,11 @@ class DeviceBuilder(Builder):
         is_first = self.compare("EQ", self.offset(axes), self.full(0, INDEX))
         return self.elementwise("select", is_first, x, self.nothing(x.type))
 
-    def take_step(self, x: Value, step: Step) -> Value:
-        kind, axes, before, after = step
-        count = self.grid.size(axes)
-        shrunk = next((d for d, (a, b) in enumerate(zip(before.dims, after.dims)) if len(a) < len(b)), -1)
-        grown = next((d for d, (a, b) in enumerate(zip(before.dims, after.dims)) if len(a) > len(b)), -1)
-        shape = tuple(n // count if d == shrunk else n * count if d == grown else n for d, n in enumerate(x.shape))
-        match kind:
-            case "slice":
-                return self.cut(x, [axes if d == shrunk else () for d in range(len(shape))])
-            case "mask":
-                return self.mask(x, axes)
-            case "embed":
-                starts = self._starts([axes if d == grown else () for d in range(len(shape))], x.shape)
-                empty = self.nothing(x.type.with_shape(shape))
-                return self.value("dynamic_update_slice", [empty, x, *starts], empty.type)
-            case "all_reduce":
-                return self.all_reduce(x, axes)
-            case "all_gather":
-                return self.all_gather(x, axes, grown)
-            case "reduce_scatter":
-                return self._collective(kind, x, shape, axes, [combiner("add", x.type.dtype)], scatter_dimension=shrunk)
-            case "all_to_all":
-                return self._collective(
-                    kind, x, shape, axes, split_dimension=shrunk, concat_dimension=grown, split_count=count
-                )
-        return self.permute(x, self._holders(before, axes), self._holders(after, axes))
-
-    def _holders(self, layout: Layout, moved: Axes) -> np.ndarray:
-        """Device ids in the order of the shards that they hold, with axes that do not move outermost."""
-        split = [axis for axes in layout.dims for axis in axes if axis in moved]
-        return self.grid.groups((*split, *(axis for axis in moved if axis not in split)))
+    def embed(self, x: Value, axes: Axes, dim: int) -> Value:
+        """Turns shards into terms of a sum: each device has its own in place, and nothing elsewhere."""
+        starts = self._starts([axes if d == dim else () for d in range(x.type.rank)], x.shape)
+        empty = self.nothing(x.type.with_shape(_resized(x.shape, dim, x.shape[dim] * self.grid.size(axes))))
+        return self.value("dynamic_update_slice", [empty, x, *starts], empty.type)
 
     def _starts(self, dims: Sequence[Axes], shard: Sequence[int]) -> list[Value]:
         offsets = [self.offset(axes, size) if axes else self.full(0, INDEX) for axes, size in zip(dims, shard)]

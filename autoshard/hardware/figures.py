@@ -13,6 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from autoshard.errors import AutoshardError
+from autoshard.hardware.target import TARGETS
 from autoshard.units import parse_bytes
 
 _IR_NAMES = {"f": "float", "bf": "bfloat", "i": "int", "ui": "uint"}
@@ -33,6 +34,7 @@ class Hardware:
         bandwidth: Bytes/s that a device can send along each mesh axis, or one rate for all axes.
         latency: Seconds that a collective takes to start along each mesh axis, or one time for all axes.
         name: What reports call this hardware.
+        platform: What plans are made for: "cpu", "cuda", "rocm" or "tpu". By default that of the mesh's devices.
 
     ``Hardware.measure`` also fits the terms below. Each is left out of the cost model unless it is given.
 
@@ -53,6 +55,7 @@ class Hardware:
     bandwidth: float | tuple[float, ...]
     latency: float | tuple[float, ...]
     name: str
+    platform: str | None
     read_bandwidth: float | None
     matmul_bandwidth: float | None
     op_factors: Mapping[str, float]
@@ -67,6 +70,7 @@ class Hardware:
         bandwidth: float | Sequence[float],
         latency: float | Sequence[float] = 0.0,
         name: str = "custom",
+        platform: str | None = None,
         read_bandwidth: float | None = None,
         matmul_bandwidth: float | None = None,
         op_factors: Mapping[str, float] | None = None,
@@ -74,6 +78,8 @@ class Hardware:
     ) -> None:
         if not isinstance(name, str):
             raise AutoshardError(f"Hardware: name must be a text, but got {name!r}.")
+        if platform not in (None, *TARGETS):
+            raise AutoshardError(f"Hardware: platform must be one of {', '.join(TARGETS)}, but got {platform!r}.")
         fields = {
             "flops": _rates(flops) if isinstance(flops, Mapping) else _number(flops, "flops"),
             "memory_bandwidth": _number(memory_bandwidth, "memory_bandwidth"),
@@ -81,6 +87,7 @@ class Hardware:
             "bandwidth": _per_axis(bandwidth, "bandwidth"),
             "latency": _per_axis(latency, "latency"),
             "name": name,
+            "platform": platform,
             "read_bandwidth": None if read_bandwidth is None else _number(read_bandwidth, "read_bandwidth"),
             "matmul_bandwidth": None if matmul_bandwidth is None else _number(matmul_bandwidth, "matmul_bandwidth"),
             "op_factors": _table(op_factors, "op_factors", _op_factor),

@@ -13,13 +13,16 @@ from typing import Any
 import numpy as np
 
 from autoshard.errors import AutoshardError
-from autoshard.hardware import Hardware
+from autoshard.hardware.absent import is_compile_only
+from autoshard.hardware.figures import Hardware
+from autoshard.hardware.target import TARGETS, platform_of
 
 
 @dataclasses.dataclass(frozen=True)
 class _Preset:
     """A node is the set of devices that the fast link joins: a server of GPUs, or a TPU pod."""
 
+    platform: str
     kinds: str  # a pattern for JAX's device_kind
     flops: dict[str, float]
     memory_bandwidth: float
@@ -30,18 +33,18 @@ class _Preset:
 
 
 def _tpu(kinds: str, flops: float, bandwidth: float, memory: float, pod: int, link: float, per_host: int) -> _Preset:
-    return _Preset(kinds, {"bfloat16": flops}, bandwidth, memory, pod, (link, 5e-6), (2.5e10 / per_host, 5e-5))
+    return _Preset("tpu", kinds, {"bfloat16": flops}, bandwidth, memory, pod, (link, 5e-6), (2.5e10 / per_host, 5e-5))
 
 
 def _gpu(
     kinds: str, flops: tuple[float, ...], bandwidth: float, memory: float, inside: float, across: float
 ) -> _Preset:
     rates = dict(zip(("int8", "bfloat16", "float32", "float64"), flops))
-    return _Preset(kinds, rates, bandwidth, memory, 8, (inside, 5e-6), (across, 2e-5))
+    return _Preset("cuda", kinds, rates, bandwidth, memory, 8, (inside, 5e-6), (across, 2e-5))
 
 
 PRESETS = {
-    "cpu": _Preset("cpu", {"float32": 2e10}, 4e9, 16e9, 2**30, (1e9, 5e-5), (1e8, 5e-4)),
+    "cpu": _Preset("cpu", "cpu", {"float32": 2e10}, 4e9, 16e9, 2**30, (1e9, 5e-5), (1e8, 5e-4)),
     "a100-40gb": _gpu(r".*A100\b.*40GB.*", (624e12, 312e12, 156e12, 19.5e12), 1.555e12, 40e9, 3e11, 2.5e10),
     "a100": _gpu(r".*A100\b.*", (624e12, 312e12, 156e12, 19.5e12), 2.039e12, 80e9, 3e11, 2.5e10),
     "h100": _gpu(r".*H100\b.*", (1979e12, 989e12, 494e12, 67e12), 3.35e12, 80e9, 4.5e11, 5e10),
@@ -84,6 +87,7 @@ def preset(name: str, shape: tuple[int, ...], nodes: np.ndarray | None = None) -
         bandwidth=[bandwidth for bandwidth, _ in links],
         latency=[latency for _, latency in links],
         name=key,
+        platform=figures.platform,
     )
 
 
@@ -99,7 +103,12 @@ def detect(devices: Sequence[Any], shape: tuple[int, ...]) -> Hardware:
             stacklevel=4,
         )
     hardware = preset(name, shape, np.reshape([_node(device) for device in devices], shape))
-    return dataclasses.replace(hardware, memory=device_memory(devices) or hardware.memory)
+    return dataclasses.replace(hardware, memory=device_memory(devices) or hardware.memory, platform=platform_for(first))
+
+
+def platform_for(device: Any) -> str | None:
+    """A device's platform, if ``Hardware`` can name it."""
+    return platform if (platform := platform_of(device)) in TARGETS else None
 
 
 def _key(name: str) -> str:
@@ -115,5 +124,7 @@ def _node(device: Any) -> int:
 def device_memory(devices: Sequence[Any]) -> float | None:
     if devices[0].platform == "cpu":
         return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") if hasattr(os, "sysconf") else None
+    if is_compile_only(devices[0]):
+        return getattr(devices[0], "device_memory_bytes_limit", None)
     local = [device for device in devices if device.process_index == device.client.process_index()]
     return (local[0].memory_stats() or {}).get("bytes_limit") if local else None
