@@ -4,6 +4,7 @@ from autoshard.api import parallelize
 from autoshard.cache import cache_info, clear_cache
 from autoshard.errors import AutoshardError, MemoryLimitError
 from autoshard.hardware import Hardware
+from autoshard.kernels.splittable import splittable
 from autoshard.mesh import DeviceMesh
 from autoshard.microbatches import grad, value_and_grad
 from autoshard.plan import Plan
@@ -21,6 +22,7 @@ __all__ = [
     "clear_cache",
     "grad",
     "parallelize",
+    "splittable",
     "stage_boundary",
     "value_and_grad",
 ]

@@ -18,7 +18,15 @@ from autoshard.arguments import Call, Parameters, abstract
 from autoshard.cache import CACHE
 from autoshard.compilation import Compilation, plan_key
 from autoshard.errors import AutoshardError
-from autoshard.mesh import DeviceMesh, array_mesh, as_device_mesh, require_devices
+from autoshard.mesh import (
+    DeviceMesh,
+    array_mesh,
+    as_device_mesh,
+    for_own_devices,
+    require_devices,
+    stands_in,
+    target_of,
+)
 from autoshard.options import Options
 from autoshard.plan import Plan, planned_shardings
 from autoshard.planner import Planner
@@ -100,6 +108,14 @@ class _Variant(NamedTuple):
     trees: Trees
 
 
+class _Imitation(NamedTuple):
+    """A request for the function to be lowered for ``mesh``, and laid out as in another compilation's plan."""
+
+    model: Compilation
+    mesh: DeviceMesh
+    splits_kernels: bool = True
+
+
 class _Warm(NamedTuple):
     """The last call: how its arguments looked, and which of them had to be moved where."""
 
@@ -160,19 +176,13 @@ class Parallelized:
 
     def lower(self, *args: Any, **kwargs: Any) -> jax.stages.Lowered:
         """The planned program. Once compiled, it takes the arguments that are not static, in their planned layouts."""
-        require_devices(self.mesh, "lower")
-        compilation, variant = self._find(self._parameters.flatten(args, kwargs))
+        compilation, variant = self._find_for_devices(self._parameters.flatten(args, kwargs))
         static = self._parameters.static.resolve(len(args))
         return compilation.lower(functools.partial(executable.lower_like_function, trees=variant.trees, static=static))
 
     def audit(self, *args: Any, **kwargs: Any) -> Any:
         """Compiles the step, and sets the predicted collectives and memory beside XLA's. Nothing is run."""
-        from autoshard.audit import audit
-        from autoshard.stages.audit import audit_stages
-
-        require_devices(self.mesh, "audit")
-        plan = self.plan(*args, **kwargs)
-        return audit_stages(plan) if plan.parts else audit(plan, self.lower(*args, **kwargs))
+        return self._find_for_devices(self._parameters.flatten(args, kwargs))[0].audit()
 
     def snapshot(
         self, path: str | os.PathLike[str], args: Sequence[Any], kwargs: Any = None, *, include_args: bool = True
@@ -182,6 +192,9 @@ class Parallelized:
 
         call = self._parameters.flatten(tuple(args), dict(kwargs or {}))
         compilation, _ = self._find(call)
+        mesh = for_own_devices(self.mesh) if self.mesh.devices is None or stands_in(self.mesh) else self.mesh
+        if compilation.planner.program.kernels or target_of(mesh).platform != target_of(self.mesh).platform:
+            compilation, _ = self._find(call, _Imitation(compilation, mesh, splits_kernels=False))
         snapshot.write(path, compilation.planner.program, compilation.plan, call.leaves if include_args else None)
 
     def release(self) -> None:
@@ -219,7 +232,7 @@ class Parallelized:
 
     def _prepare(self, call: Call, look: tuple[Any, ...]) -> tuple[Compilation, _Warm]:
         require_devices(self.mesh, "run")
-        compilation, variant = self._find(call)
+        compilation, variant = self._find_for_devices(call)
         check_values(call.leaves, compilation.planner.program.arguments)
         try:
             compilation.executable()
@@ -231,26 +244,32 @@ class Parallelized:
             look, variant, [(i, s) for i, s in planned if not placement.is_in_place(call.leaves[i], s)]
         )
 
-    def _find(self, call: Call) -> tuple[Compilation, _Variant]:
+    def _find_for_devices(self, call: Call) -> tuple[Compilation, _Variant]:
+        """A plan is for the hardware's platform. Devices of another imitate it."""
+        found = self._find(call)
+        return self._find(call, _Imitation(found[0], for_own_devices(self.mesh))) if stands_in(self.mesh) else found
+
+    def _find(self, call: Call, imitation: _Imitation | None = None) -> tuple[Compilation, _Variant]:
         """Traces and plans, unless this signature has been seen and its compilation is still cached."""
-        signature = self._signature(call)
+        signature = self._signature(call), imitation and imitation.splits_kernels
         variant = self._variants.get(signature)
         if variant is not None and (compilation := CACHE.peek(variant.key)) is not None:
             return compilation, variant
+        mesh, options, splits_kernels = self.mesh, self._options, True
+        if imitation is not None:
+            model, mesh, splits_kernels = imitation
+            options = dataclasses.replace(options, plan=model.plan, stages=len(model.plan.stages))
         with Recorder(CACHE.count).step("trace"):
-            program = trace(self._fn, self._parameters, call, self.mesh, marker.RULES)
+            program = trace(self._fn, self._parameters, call, mesh, marker.RULES, splits_kernels)
         static = {key for key, _, _ in call.static if isinstance(key, int)}
         entries = boundary.spread_pins(program, static, *self._pins)
-        pins = boundary.read_pins(program, self._for_planning(entries, self.mesh), self.mesh)
-        record = Recorder(CACHE.count, self._options.dump_dir, f"{program.name}.{program.fingerprint[:8]}")
-        kind = StagedPlanner if self._options.is_staged else Planner
-        planner = kind(
-            program, self.mesh, pins, self._options, record, _source_of(self._fn), find_homes(entries[0], self.mesh)
-        )
+        pins = boundary.read_pins(program, self._for_planning(entries, mesh), mesh)
+        record = Recorder(CACHE.count, options.dump_dir, f"{program.name}.{program.fingerprint[:8]}")
+        kind = StagedPlanner if options.is_staged else Planner
+        planner = kind(program, mesh, pins, options, record, _source_of(self._fn), find_homes(entries[0], mesh))
         request = plan_key(planner)
-        folders = (self._options.cache_dir, self._options.dump_dir)
-        key = (request, array_mesh(self.mesh), folders, tuple(map(id, program.host.callbacks)))
-        compilation = CACHE.get(key, lambda: Compilation(planner, request))
+        key = (request, array_mesh(mesh), options.cache_dir, options.dump_dir, program.identity, imitation is None)
+        compilation = CACHE.get(key, lambda: Compilation(planner, request, imitates=imitation is not None))
         variant = self._variants[signature] = _Variant(key, program.name, program.trees)
         return compilation, variant
 

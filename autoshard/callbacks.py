@@ -11,7 +11,7 @@ import dataclasses
 import functools
 import re
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -19,10 +19,11 @@ import numpy as np
 
 from autoshard import compat
 from autoshard.errors import AutoshardError
-from autoshard.ir import Module, Op
+from autoshard.ir import Block, Module, Op
 from autoshard.ir.dtypes import dtype_named
 from autoshard.ir.locations import source_line
 from autoshard.mesh import DeviceMesh
+from autoshard.ops import record_of
 from autoshard.program import Program
 
 _ALIGNMENT = 64
@@ -38,13 +39,23 @@ class Guard:
         self._wide = jax.config.jax_enable_x64
         here = set(jax.local_devices())
         is_at_risk = mesh.size > 1 and all(d.platform == "cpu" and d in here for d in mesh.devices or ())
-        self._is_needed = is_at_risk and bool(program.host.callbacks)
+        self._is_needed = is_at_risk and (
+            bool(program.host.callbacks) or (bool(program.kernels) and _calls_host(module.main))
+        )
         if self._is_needed:
             callbacks = list(program.host.callbacks)
             for index, op in _callback_ops(module).items():
                 _check_types(op)
-                callbacks[index] = functools.partial(self._run_callback, callbacks[index], op)
-            self.program = dataclasses.replace(program, host=program.host._replace(callbacks=tuple(callbacks)))
+                types = [
+                    jax.ShapeDtypeStruct(v.shape, dtype_named(v.type.dtype)) if v.type.is_tensor else None
+                    for v in op.results
+                ]
+                callbacks[index] = self._adopt(callbacks[index], types)
+            host = program.host._replace(callbacks=tuple(callbacks), adopt=self._adopt)
+            self.program = dataclasses.replace(program, host=host)
+
+    def _adopt(self, callback: Callable[..., Any], results: Sequence[Any]) -> Callable[..., Any]:
+        return functools.partial(self._run_callback, callback, results)
 
     def around(self, executable: Callable[..., Any]) -> Callable[..., Any]:
         return functools.partial(self._run_step, executable) if self._is_needed else executable
@@ -60,14 +71,14 @@ class Guard:
                 raise jax.errors.JaxRuntimeError(f"a host callback raised {type(error).__name__}: {error}") from error
         return results
 
-    def _run_callback(self, callback: Callable[..., Any], op: Op, *args: Any) -> Any:
+    def _run_callback(self, callback: Callable[..., Any], results: Sequence[Any], *args: Any) -> Any:
         if not self._failures:
             try:
                 with jax.enable_x64(self._wide):  # this runs in one of XLA's threads, and the setting is per thread
                     return callback(*args)
             except Exception as error:
                 self._failures.append(error)
-        return tuple(np.zeros(v.shape, dtype_named(v.type.dtype)) if v.type.is_tensor else None for v in op.results)
+        return tuple(None if x is None else np.zeros(x.shape, x.dtype) for x in results)
 
 
 def with_aligned_operands(host: compat.HostSide, mesh: DeviceMesh) -> compat.HostSide:
@@ -78,7 +89,16 @@ def with_aligned_operands(host: compat.HostSide, mesh: DeviceMesh) -> compat.Hos
 
     if mesh.size == 1 or any(device.platform != "cpu" for device in mesh.devices or ()):
         return host
-    return host._replace(callbacks=tuple(functools.partial(run, callback) for callback in host.callbacks))
+
+    def adopt(callback: Callable[..., Any], results: Sequence[Any]) -> Callable[..., Any]:
+        return functools.partial(run, host.adopt(callback, results) if host.adopt else callback)
+
+    return host._replace(callbacks=tuple(functools.partial(run, callback) for callback in host.callbacks), adopt=adopt)
+
+
+def _calls_host(block: Block) -> bool:
+    inner = (record_of(op).inside(op) for op in block.walk())
+    return any("_python_" in op.target for op in block.walk()) or any(map(_calls_host, filter(None, inner)))
 
 
 def _check_types(op: Op) -> None:

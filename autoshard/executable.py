@@ -11,11 +11,15 @@ import jax
 from jax.extend.core import Primitive
 from jax.interpreters import mlir as jax_mlir
 
-from autoshard import compat
+from autoshard import compat, expansion
 from autoshard.callbacks import with_aligned_operands
+from autoshard.hardware import absent
+from autoshard.hardware.target import platform_of, target_named
 from autoshard.ir import Module, mlir
 from autoshard.ir.locations import location_text, name_text
-from autoshard.mesh import DeviceMesh, array_mesh, processes_of, require_devices
+from autoshard.kernels.lowering import tagging_rules
+from autoshard.mesh import DeviceMesh, array_mesh, processes_of
+from autoshard.ops.kernel import Call
 from autoshard.plan import Plan, Tensor, shardings
 from autoshard.program import Program, Trees
 from autoshard.spmd.stacking import with_stacked_shards
@@ -27,15 +31,22 @@ class _Body:
 
     text: str
     host: compat.HostSide
-    results: Sequence[Any]
+    kernels: Sequence[Call]
+    results: Sequence[Any] = ()
 
 
 _shard_p = Primitive("autoshard")
 _shard_p.multiple_results = True
 _shard_p.def_effectful_abstract_eval(lambda *_, body: (body.results, set(body.host.effects)))
-jax_mlir.register_lowering(
-    _shard_p, lambda ctx, *operands, body: compat.call_module(ctx, body.text, body.host, operands), cacheable=False
-)
+
+
+def _lower_body(ctx: Any, *operands: Any, body: _Body) -> list[Any]:
+    results = compat.call_module(ctx, body.text, body.host, operands)
+    expansion.expand(ctx, body.kernels, body.host)
+    return results
+
+
+jax_mlir.register_lowering(_shard_p, _lower_body, cacheable=False)
 
 
 class Layouts(Protocol):
@@ -94,24 +105,24 @@ def peak_memory(compiled: Any) -> float | None:
 def _jit(fn: Callable[..., Any], program: Program, plan: Layouts, **options: Any) -> Any:
     fn.__name__ = fn.__qualname__ = program.name
     assert plan.mesh.devices is not None
-    if plan.mesh.devices[0].platform == "cpu":  # its default scheduler spends memory freely; accelerators' do not
-        options["compiler_options"] = {"xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"}
-    return jax.jit(fn, keep_unused=True, **options)
+    device = plan.mesh.devices[0]
+    flags = dict(target_named(platform_of(device)).options) | absent.compiler_options(device)
+    return jax.jit(fn, keep_unused=True, compiler_options=flags or None, **options)
 
 
 def _lower(program: Program, plan: Layouts, module: Module, trace: Callable[..., Any]) -> Any:
-    require_devices(plan.mesh, "compile or run")
     mesh = array_mesh(plan.mesh)
     sizes = dict(zip(plan.mesh.axis_names, plan.mesh.shape))
     if mesh.devices.flat[0].platform == "cpu":
         module = with_stacked_shards(module)
+    module, kernels = expansion.number_kernels(module)
     # Collectives meet only between executables with one fingerprint, which covers the call stacks in their locations.
     # Those differ between processes when, say, one has called plan() first.
     is_shared = len(processes_of(plan.mesh)) > 1
     body = _Body(
         mlir.write(module, name_text if is_shared else location_text),
         with_aligned_operands(program.host, plan.mesh),
-        (),
+        kernels,
     )
 
     def on_shards(*shards: Any) -> list[Any]:
@@ -135,9 +146,6 @@ def _lower(program: Program, plan: Layouts, module: Module, trace: Callable[...,
     structs = [leaf.struct(sharding) for leaf, sharding in zip(program.arguments, shardings(plan.arguments, plan.mesh))]
     try:
         with jax.set_mesh(mesh), compat.most_frames(0 if is_shared else None):
-            traced = trace(run, structs, shardings(plan.results, plan.mesh))
-            lowered = traced.lower()
-        compat.forget(traced)
-        return lowered
+            return compat.lower_on_devices(trace(run, structs, shardings(plan.results, plan.mesh)), tagging_rules())
     finally:
-        body.text, body.host = "", compat.HostSide()
+        body.text, body.host, body.kernels = "", compat.HostSide(), ()

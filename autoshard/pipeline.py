@@ -9,6 +9,7 @@ from autoshard.fitting import Search
 from autoshard.ir import Module, mlir
 from autoshard.ir.verify import Verifier
 from autoshard.mesh import DeviceMesh
+from autoshard.ops import kernel
 from autoshard.program import Program
 from autoshard.recorder import Recorder
 from autoshard.search.fold import Folded
@@ -37,6 +38,7 @@ def clean_up(program: Program, record: Recorder) -> Module:
     """From JAX's StableHLO to the module that is planned."""
     with record.step("read"):
         module = mlir.read(program.mlir)
+        kernel.attach(module, program.kernels, program.target)
     record.dump("traced", module)
     verify = Verifier()
 

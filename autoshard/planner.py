@@ -18,7 +18,7 @@ from autoshard.layout import Pin
 from autoshard.mesh import DeviceMesh
 from autoshard.options import Options
 from autoshard.plan import Note, Plan, Tensor
-from autoshard.program import Program, toolchain
+from autoshard.program import Program
 from autoshard.recorder import Recorder
 from autoshard.search.fold import Folded
 from autoshard.search.space import Boundary
@@ -108,20 +108,20 @@ class Planner:
         self._check(plan)
         adopted = self.repeat(plan)
         if adopted is None:
-            if plan.decision.program != self.program.fingerprint and plan.decision.toolchain == toolchain(self.mesh):
+            if plan.decision.program != self.program.fingerprint and plan.decision.toolchain == self.program.toolchain:
                 raise AutoshardError(
                     f"the plan is for another program: {plan.name} took and returned the same arrays as "
                     f"{self.program.name}, but its ops or constants differ. Plan again, or keep only its layouts with "
                     "in_shardings=plan.in_shardings and out_shardings=plan.out_shardings."
                 )
-            same = plan.decision.toolchain == toolchain(self.mesh)
+            same = plan.decision.toolchain == self.program.toolchain
             cause = (
                 "edited, or made by another release of autoshard" if same else f"made with {plan.decision.toolchain}"
             )
             kept = "the layouts of its arguments and results are kept"
             text = f"the plan was {cause}, so {kept} and the rest is planned again"
             warnings.warn(f"{self.program.name}: {text}.", stacklevel=2)
-            adopted = self.solve(pins=(tuple(map(self._pin, plan.arguments)), tuple(map(self._pin, plan.results))))
+            adopted = self.solve(pins=self._pins_of(plan))
             adopted = dataclasses.replace(adopted, notes=(Note("", text), *adopted.notes))
         if adopted.peak_memory > self.limit:
             raise MemoryLimitError(
@@ -129,6 +129,16 @@ class Planner:
                 f"{format_bytes(self.limit)}. Raise memory_limit, or drop plan= to plan within it."
             )
         return adopted
+
+    def imitate(self, plan: Plan) -> Plan:
+        """Follows a plan of the same function that was lowered otherwise. Its memory limit held for that lowering."""
+        found = self.repeat(plan) or self.search(
+            find_boundary(self.program, self.module, self._pins_of(plan)), self.limit
+        )
+        return dataclasses.replace(found, memory_limit=max(found.memory_limit, found.peak_memory))
+
+    def _pins_of(self, plan: Plan) -> tuple[Pins, Pins]:
+        return tuple(map(self._pin, plan.arguments)), tuple(map(self._pin, plan.results))
 
     def _pin(self, tensor: Tensor) -> Pin:
         ours = self.mesh.axis_names  # which leaves out the axis of the stages

@@ -7,7 +7,8 @@ import dataclasses
 import functools
 import hashlib
 import itertools
-from collections.abc import Callable, Iterable, Iterator, Sequence
+import re
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -16,7 +17,15 @@ from jax.sharding import AbstractMesh, AxisType, NamedSharding
 from autoshard import compat
 from autoshard.arguments import Call, Parameters, abstract
 from autoshard.errors import AutoshardError
-from autoshard.mesh import DeviceMesh, array_mesh
+from autoshard.hardware import Target, absent
+from autoshard.hardware.target import TARGETS, UNNAMED
+from autoshard.kernels import splittable
+from autoshard.kernels.lowering import Lowering
+from autoshard.mesh import DeviceMesh, array_mesh, stands_in, target_of
+from autoshard.ops.kernel import Kernel
+
+#: A kernel that is already lowered, as one in a ``shard_map`` is, names the files and the machine that it came from.
+_KERNEL_CODE = re.compile(r"(@(?:tpu_custom_call|mosaic_gpu\w*|\S*triton\S*)\([^)]*\)) \{.*\} : ")
 
 
 class Leaf(NamedTuple):
@@ -54,24 +63,32 @@ class Program:
     results: Sequence[Leaf]
     trees: Trees
     host: compat.HostSide = dataclasses.field(default_factory=compat.HostSide)
+    target: Target = UNNAMED
+    #: What the module's kernel calls stand for, and whether anything in it is other than JAX's own lowering.
+    kernels: Sequence[Kernel] = ()
+    has_kernels: bool = False
+
+    @property
+    def toolchain(self) -> str:
+        """What, besides the function, decides the module that it is lowered to."""
+        return f"jax {jax.__version__} for {self.target.platform}{' with kernels' * self.has_kernels}"
+
+    @functools.cached_property
+    def _text(self) -> str:
+        return self.mlir.operation.get_asm(enable_debug_info=False, assume_verified=True).partition("\n")[2]
 
     @functools.cached_property
     def fingerprint(self) -> str:
-        """Covers the ops and their constants, but neither source locations nor the function's name."""
-        text = self.mlir.operation.get_asm(enable_debug_info=False, assume_verified=True)
-        return hashlib.sha256(text.partition("\n")[2].encode()).hexdigest()
+        """Covers what a plan depends on: not source locations, the function's name, or the code of its kernels."""
+        text = _KERNEL_CODE.sub(r"\1 : ", self._text) if self.has_kernels else self._text
+        kernels = [repr((kernel.rule, kernel.work(None, self.target))) for kernel in self.kernels]
+        return hashlib.sha256("".join([text, *kernels]).encode()).hexdigest()
 
-
-def _platform(mesh: DeviceMesh) -> str:
-    device = (mesh.devices or jax.devices())[0]
-    if device.platform != "gpu":
-        return device.platform
-    return "rocm" if "rocm" in device.client.platform_version.lower() else "cuda"
-
-
-def toolchain(mesh: DeviceMesh) -> str:
-    """What, besides the function, decides the module that it is lowered to."""
-    return f"jax {jax.__version__} for {_platform(mesh)}"
+    @functools.cached_property
+    def identity(self) -> Hashable:
+        """Equal, within a process, for programs of one fingerprint that also compute the same."""
+        code = hashlib.sha256(self._text.encode()).digest() if self.has_kernels else None
+        return code, tuple(map(id, (*self.host.callbacks, *self.kernels)))
 
 
 def describe_arguments(parameters: Parameters, call: Call) -> list[Leaf]:
@@ -100,7 +117,12 @@ def check_values(leaves: Sequence[Any], arguments: Sequence[Leaf]) -> None:
 
 
 def trace(
-    fn: Callable[..., Any], parameters: Parameters, call: Call, mesh: DeviceMesh, rules: Sequence[Any] = ()
+    fn: Callable[..., Any],
+    parameters: Parameters,
+    call: Call,
+    mesh: DeviceMesh,
+    rules: Sequence[Any] = (),
+    splits_kernels: bool = True,
 ) -> Program:
     """``rules`` pairs primitives with lowering rules that replace their own.
 
@@ -113,32 +135,80 @@ def trace(
 
     def attempt(context: Any, shardings: Iterable[Any] = itertools.repeat(None)) -> Program:
         args, kwargs = call.rebuild(map(Leaf.struct, arguments, shardings))
-        with context, compat.with_shardy():
+        with context, compat.with_shardy(), splittable.device_count(mesh.size * splits_kernels), _naming_extras():
             traced = jitted.trace(*args, **kwargs)
             _check(traced, mesh)
             if (captured := _mesh_of(map(_explicit_sharding, traced.jaxpr.consts))) is not None:
                 with jax.set_mesh(captured):  # JAX lowers an explicitly sharded constant only within its mesh
                     traced = jitted.trace(*args, **kwargs)
-            lowered, host = compat.lower(traced, _platform(mesh), rules)
+            lowered = _lower(traced, mesh, rules, splits_kernels)
         outputs, tree = jax.tree.flatten_with_path(traced.out_info)
         results = [Leaf(f"result{jax.tree_util.keystr(path)}", x.shape, x.dtype, x.weak_type) for path, x in outputs]
         name = getattr(fn, "__name__", type(fn).__name__)
-        return Program(name, compat.stablehlo(lowered), arguments, results, Trees(call.tree, tree), host)
+        return Program(name=name, arguments=arguments, results=results, trees=Trees(call.tree, tree), **lowered)
 
     ambient = jax.sharding.get_abstract_mesh()
     explicit = [_explicit_sharding(leaf) for leaf in call.leaves]
     try:
         try:
+            if ambient.empty:
+                return attempt(
+                    _only_mesh(AbstractMesh((), (), abstract_device=_tpu_of(mesh) or ambient.abstract_device))
+                )
             return attempt(_only_mesh(ambient.update(axis_types=(AxisType.Auto,) * len(ambient.axis_names))))
         except (RuntimeError, ValueError) as error:
             if not _asks_for_mesh(error):
                 raise
         # A mesh in context clashes with any other that the function names, so ours is set only for one that asks.
-        return attempt(_only_mesh(mesh.jax_mesh.abstract_mesh))
+        ours = mesh.jax_mesh.abstract_mesh
+        return attempt(_only_mesh(ours.update(abstract_device=_tpu_of(mesh) or ours.abstract_device)))
     except Exception as error:
         if isinstance(error, AutoshardError) or not (ambient.explicit_axes or any(explicit)):
             raise
     return attempt(contextlib.nullcontext(), explicit)
+
+
+def _lower(traced: Any, mesh: DeviceMesh, rules: Sequence[Any], splits_kernels: bool) -> dict[str, Any]:
+    """For the mesh's target. Where its devices are not here, a function that JAX has only for the CPU is taken so."""
+
+    def lower(target: Target) -> dict[str, Any]:
+        lowering = Lowering(target, dict(zip(mesh.axis_names, mesh.shape)) if splits_kernels else None)
+        lowered, host = compat.lower(traced, target.platform, [*lowering.rules(), *rules])
+        found = {"kernels": tuple(lowering.kernels), "has_kernels": lowering.has_kernels, "target": target}
+        lowering.kernels.clear()  # JAX's caches hold the rules
+        return {"mlir": compat.stablehlo(lowered), "host": host, **found}
+
+    target = target_of(mesh)
+    try:
+        return lower(target)
+    except (NotImplementedError, ValueError, RuntimeError):
+        if target.platform != "cpu" and (mesh.devices is None or stands_in(mesh)):
+            with contextlib.suppress(NotImplementedError, ValueError, RuntimeError):
+                return lower(TARGETS["cpu"])
+        raise
+
+
+def _tpu_of(mesh: DeviceMesh) -> Any:
+    """What a kernel that asks for its chip is told, on any host."""
+    if target_of(mesh).platform != "tpu":
+        return None
+    if mesh.devices is not None and not stands_in(mesh):
+        return mesh.jax_mesh.abstract_mesh.abstract_device
+    chip = absent.tpu_of(mesh.hardware)
+    return chip and compat.abstract_tpu(*chip)
+
+
+@contextlib.contextmanager
+def _naming_extras() -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        if "cuDNN is not detected" not in str(error):
+            raise
+        raise AutoshardError(
+            'JAX needs its CUDA plugin to trace cuDNN attention, even for a plan. Run pip install "autoshard[cuda]", '
+            "which works without a GPU."
+        ) from error
 
 
 def call_inline(jitted: Callable[..., Any], mesh: Callable[[], DeviceMesh], args: Any, kwargs: Any) -> Any:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import functools
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
@@ -15,7 +16,7 @@ from autoshard.ir.locations import source_line
 from autoshard.ir.queries import trip_count
 from autoshard.ops import record_of
 from autoshard.plan import Collective, Decision, Note, Plan, Stage, Tensor
-from autoshard.program import Leaf, Program, toolchain
+from autoshard.program import Leaf, Program
 from autoshard.report.roles import find_roles
 from autoshard.search import constraints
 from autoshard.search.liveness import Liveness
@@ -24,6 +25,7 @@ from autoshard.spmd.effects import runs_once
 from autoshard.units import format_bytes
 
 _MEMORY_POINTS = 200
+_LARGE_SHARE = 0.1
 
 
 def summarise(program: Program, search: Search, limit: float) -> Plan:
@@ -36,7 +38,9 @@ def summarise(program: Program, search: Search, limit: float) -> Plan:
         arguments=_tensors(search, program.arguments, space.arguments[tokens:]),
         results=_tensors(search, program.results, space.results[tokens:]),
         collectives=_collectives(search, source),
-        notes=tuple(dict.fromkeys(Note(source(op), text) for op, text in _notes(search))),
+        notes=tuple(
+            dict.fromkeys([*_general_notes(program, search), *(Note(source(op), text) for op, text in _notes(search))])
+        ),
         compute_time=search.tally.compute_seconds,
         memory=tuple(float(part.max()) for part in np.array_split(memory, min(len(memory), _MEMORY_POINTS))),
         memory_limit=limit,
@@ -47,7 +51,7 @@ def summarise(program: Program, search: Search, limit: float) -> Plan:
         schedule=None,
         parts=(),
         decision=Decision(
-            toolchain(space.mesh),
+            program.toolchain,
             program.fingerprint,
             space.boundary,
             search.folded.fingerprint,
@@ -97,6 +101,30 @@ def _accumulated(search: Search) -> set[Value]:
         if not values.isdisjoint(op.operands):
             values.add(op.result)
     return values
+
+
+def _general_notes(program: Program, search: Search) -> Iterator[Note]:
+    if (platform := search.folded.space.costs.target.platform) != program.target.platform:
+        yield Note("", f"JAX cannot lower the function for {platform} here, so this plans its form for the CPU")
+
+
+def warn_of_whole_kernels(plan: Plan) -> None:
+    """Warns once, of the kernel that takes most of those that cannot be split, if that is a large share of the step."""
+    seconds: dict[tuple[str, str], float] = collections.defaultdict(float)
+    for space in (part.search.folded.space for part in plan.parts or [plan]):
+        for op in space.unruled if space.grid.axes else ():
+            if op.name in ("custom_call", "composite") and not runs_once(op) and any(v.shape for v in op.results):
+                node = space.node_of[op]
+                seconds[source_line(op), record_of(op).why_whole(op)] += (
+                    space.times[node] * space.nodes[node].seconds[0]
+                )
+    if sum(seconds.values()) > _LARGE_SHARE * plan.step_time > 0:
+        source, why = max(seconds, key=seconds.__getitem__)
+        warnings.warn(
+            f"{source}: {why}. Such calls take {min(sum(seconds.values()) / plan.step_time, 1):.0%} of the modelled "
+            f"time of {plan.name}. If it can work on shards, say how with autoshard.splittable.",
+            stacklevel=2,
+        )
 
 
 def _notes(search: Search) -> Iterator[tuple[Op, str]]:

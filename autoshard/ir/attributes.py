@@ -8,6 +8,8 @@ import re
 from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
+import numpy as np
+
 
 @functools.lru_cache(maxsize=4096)
 def ints(text: str) -> tuple[int, ...]:
@@ -46,6 +48,11 @@ def array(numbers: Iterable[int]) -> str:
 def matrix(rows: Iterable[Iterable[int]]) -> str:
     table = [[int(n) for n in row] for row in rows]
     return f"dense<{table}> : tensor<{len(table)}x{len(table[0])}xi64>"
+
+
+def rows(text: str) -> np.ndarray:
+    """What ``matrix`` wrote."""
+    return np.array(ints(text), int).reshape(-1, int(text.rpartition("<")[2].split("x")[1]))
 
 
 @functools.lru_cache(maxsize=4096)

@@ -83,7 +83,8 @@ def write(module: Module, locate: Callable[[Op], str] | None = None) -> str:
     lines = ["module {"]
     for name, attrs in module.meshes.items():
         lines.append(f'"sdy.mesh"() {_dictionary(attrs | {"sym_name": attributes.quote(name)})} : () -> ()')
-    for name, block in {"main": module.main, **module.functions}.items():
+    writer.functions += {"main": module.main, **module.functions}.items()
+    for name, block in writer.functions:
         visibility = "public" if name == "main" else "private"
         header = f"@{attributes.quote(name)}({writer.declare(block.args)}) -> ({writer.types(block.results)})"
         lines.append(f"func.func {visibility} {header} {{")
@@ -104,6 +105,8 @@ def _dictionary(attrs: dict[str, str]) -> str:
 class _Writer:
     def __init__(self, locate: Callable[[Op], str] | None) -> None:
         self.locate = locate
+        #: Those to write, which the regions of composites join as they are met.
+        self.functions: list[tuple[str, Block]] = []
         self.names: dict[Value, str] = {}
         self.numbers = itertools.count()
         self.type = functools.cache(Type.__str__)
@@ -124,10 +127,15 @@ class _Writer:
     def body(self, block: Block, terminator: str) -> Iterator[str]:
         for op in block.ops:
             name = op.name if "." in op.name else f"stablehlo.{op.name}"
-            regions = f" ({', '.join([self.region(op, inner) for inner in op.regions])})" if op.regions else ""
+            attrs, regions = op.attrs, ""
+            if op.name == "composite" and op.regions:
+                self.functions.append((f"decomposition.{len(self.functions)}", op.regions[0]))
+                attrs = attrs | {"decomposition": f"@{self.functions[-1][0]}"}
+            elif op.regions:
+                regions = f" ({', '.join([self.region(op, inner) for inner in op.regions])})"
             results = f"{', '.join([self.define(v) for v in op.results])} = " if op.results else ""
             yield (
-                f'{results}"{name}"({self.uses(op.operands)}){regions} {_dictionary(op.attrs)}'
+                f'{results}"{name}"({self.uses(op.operands)}){regions} {_dictionary(attrs)}'
                 f" : ({self.types(op.operands)}) -> ({self.types(op.results)}){self.locate(op) if self.locate else ''}"
             )
         yield f'"{terminator}"({self.uses(block.results)}) : ({self.types(block.results)}) -> ()'

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 from autoshard.hardware import Target
 from autoshard.ir import Block, Module, Op, Type, Value, attributes
 from autoshard.ir.queries import COLLECTIVES, runs
-from autoshard.layout import Axes, Grid
+from autoshard.layout import Axes, Grid, Layout
 from autoshard.ops.device import DeviceBuilder
 from autoshard.ops.record import Exchange, Record, Work, resized
 from autoshard.ops.rules import Rule, Strategy
@@ -40,10 +40,6 @@ class Split(NamedTuple):
     def parts(self) -> int:
         return math.prod(map(self.grid.size, self.strategy.spread))
 
-    def shapes(self, avals: Sequence[Any], layouts: Sequence[Any]) -> list[tuple[int, ...]]:
-        """The shapes of one device's shards of arrays that lie in these layouts."""
-        return [tuple(n // self.grid.size(axes) for n, axes in zip(x.shape, at.dims)) for x, at in zip(avals, layouts)]
-
 
 class Kernel:
     """``operands`` and ``results`` are JAX's types of the whole call. Where a ``split`` is None, it is not split."""
@@ -57,13 +53,16 @@ class Kernel:
     #: Equal for a forward call and the backward calls that read what it leaves on each device.
     pair: Hashable | None = None
     is_backward = False
+    #: How many of the last results are what it leaves there. They are no terms of a sum, whichever factors they lack.
+    stored = 0
 
     def key(self, target: Target) -> Hashable:
         """Equal for kernels that have the same strategies at the same costs."""
         return self.rule, tuple(self.work(None, target))
 
     def settle(self, split: Split) -> Strategy | None:
-        return split.strategy
+        results, first = split.strategy.results, len(self.results) - self.stored
+        return split.strategy._replace(results=results[:first] + tuple(Layout(x.dims) for x in results[first:]))
 
     def work(self, split: Split | None, target: Target) -> list[Work]:
         raise NotImplementedError

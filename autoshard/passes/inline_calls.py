@@ -10,14 +10,20 @@ from autoshard.ir.rewrite import rewrite
 
 _CALLEE = {"func.call": "callee", "composite": "decomposition"}
 _CALLS = frozenset({*_CALLEE, "sdy.named_computation"})
+_STRUCTURE = frozenset({"while", "case", "optimization_barrier", "custom_call"})
 _HINTS = "mhlo.frontend_attributes"
 _ENTRY = re.compile(r'("(?:[^"\\]|\\.)*"|[\w$.]+) = ("(?:[^"\\]|\\.)*"|[^,}]+)')
 
 
 def inline_calls(module: Module) -> bool:
-    """Inlines calls, composites and named computations, and drops the functions that nothing refers to any more."""
+    """Inlines calls and named computations, and drops the functions that nothing refers to any more.
 
-    def inline(op: Op, builder: Builder) -> list[Value]:
+    A composite stays one op, since a compiler may have a kernel for it, and gets its decomposition as a region.
+    """
+
+    def inline(op: Op, builder: Builder) -> list[Value] | None:
+        if _is_kept(op):
+            return None
         return _Inliner(module, builder.ops, (), {}).call(op, op.operands)
 
     changed = False
@@ -33,6 +39,10 @@ def inline_calls(module: Module) -> bool:
     changed |= len(kept) < len(module.functions)
     module.functions = kept
     return changed
+
+
+def _is_kept(op: Op) -> bool:
+    return op.name == "composite" and bool(op.regions)
 
 
 def _referenced(block: Block) -> list[str]:
@@ -52,7 +62,9 @@ class _Inliner:
     def expand(self, block: Block, mapping: dict[Value, Value]) -> list[Value]:
         for op in block.ops:
             operands = [mapping.get(v, v) for v in op.operands]
-            results = self.call(op, operands) if op.name in _CALLS else self._copy(op, operands, mapping)
+            results = (
+                self.call(op, operands) if op.name in _CALLS and not _is_kept(op) else self._copy(op, operands, mapping)
+            )
             mapping.update(zip(op.results, results))
         return [mapping.get(v, v) for v in block.results]
 
@@ -62,11 +74,27 @@ class _Inliner:
         else:
             (name,) = attributes.symbols(op.attrs[_CALLEE[op.name]])
             callee = self.module.functions[attributes.unquote(name)]
+        if op.name == "composite" and (kept := self._composite(op, callee, operands)):
+            return kept
         # What a call asks of XLA (where to compute, how to schedule), it asks for each op inside.
         hints = self.hints | _hints(op)
         hints.pop("inlineable", None)
         inner = _Inliner(self.module, self.ops, op.location + self.location, hints)
         return inner.expand(callee, dict(zip(callee.args, operands, strict=True)))
+
+    def _composite(self, op: Op, callee: Block, operands: list[Value]) -> list[Value] | None:
+        """One that XLA has no name for is dissolved after all if it holds control flow, effects or annotations."""
+        region = _Inliner(self.module, [], op.location + self.location, {})._region(callee, {})
+        is_plain = all(
+            inner.name not in _STRUCTURE and not inner.name.startswith("sdy.") and not inner.has_effects
+            for inner in region.walk()
+        )
+        if not is_plain and not op.attrs["name"].startswith('"xla.'):
+            return None
+        attrs = {name: text for name, text in op.attrs.items() if name != "decomposition"}
+        return self._copy(
+            Op(op.name, operands, [v.type for v in op.results], attrs, [region], op.location), operands, {}
+        )
 
     def _copy(self, op: Op, operands: list[Value], mapping: dict[Value, Value]) -> list[Value]:
         attrs = op.attrs

@@ -17,7 +17,7 @@ import numpy as np
 from autoshard.compilation import Compilation, plan_key
 from autoshard.errors import AutoshardError
 from autoshard.hardware import Hardware, presets
-from autoshard.mesh import DeviceMesh, links
+from autoshard.mesh import DeviceMesh, for_own_devices, links, target_of
 from autoshard.options import Options
 from autoshard.plan import Plan, Tensor
 from autoshard.planner import Planner
@@ -58,7 +58,7 @@ def choose_mesh(source: Source, stored: Plan | None, shape: tuple[int, ...] | No
     devices = (real if len(real) >= count else jax.devices("cpu"))[:count]
     names = tuple(axes) if len(axes) == len(shape) else None
     hardware = _hardware_for(stored.mesh, shape) if stored else None
-    return DeviceMesh(shape, names, devices=devices, hardware=hardware)
+    return for_own_devices(DeviceMesh(shape, names, devices=devices, hardware=hardware))
 
 
 def _hardware_for(old: DeviceMesh, shape: tuple[int, ...]) -> Hardware:
@@ -78,7 +78,7 @@ def plan(program: Program, mesh: DeviceMesh, stored: Plan | None) -> Compilation
     if stored is None and written_for and tuple(written_for.values()) != mesh.shape:
         warnings.warn(f"the program's own sharding constraints are for {written_for}, and are dropped.", stacklevel=2)
         modules.drop_constraints(program.mlir)
-    options = Options()
+    program, options = dataclasses.replace(program, target=target_of(mesh)), Options()
     if stored is not None:
         # The snapshot vouches that the plan is this program's, although reading it back may change its fingerprint.
         followed = dataclasses.replace(

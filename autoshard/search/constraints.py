@@ -103,8 +103,8 @@ def _manual_pins(op: Op, module: Module, mesh: DeviceMesh) -> list[Pin] | None:
         if len(dims) < len(sharding.dims):
             return None
         pins.append(Pin(tuple(dims)))
-    empty = [0 in value.shape for value in op.operands + op.results]
-    return None if any(is_empty and any(pin.dims) for is_empty, pin in zip(empty, pins)) else pins
+    # An empty array is never split. Any device can make its own shard of one from nothing.
+    return [Pin(((),) * len(pin.dims)) if 0 in v.shape else pin for v, pin in zip(op.operands + op.results, pins)]
 
 
 def _size(mesh: DeviceMesh, axes: Axes) -> int:

@@ -21,7 +21,10 @@ def inline_region(b: DeviceBuilder, op: Op, operands: Sequence[Value], module: M
     splits = [[_axes(theirs, names) if whole else () for names in s.dims] for s in shardings]
     body = op.regions[0].clone({})
     _make_plain(body, b, module)
-    results = own.inline(body, [own.cut(v, dims) for v, dims in zip(operands, splits)])
+    shards = [
+        own.full(0, arg.type) if 0 in v.shape else own.cut(v, dims) for v, arg, dims in zip(operands, body.args, splits)
+    ]
+    results = own.inline(body, shards)
     for index, dims in enumerate(splits[len(operands) :]):
         if 0 in results[index].shape:
             results[index] = own.full(0, op.results[index].type)

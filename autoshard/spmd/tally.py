@@ -60,7 +60,7 @@ def tally(main: Block, space: Space) -> Tally:
 
     @functools.cache
     def price(kind: str, groups: str) -> tuple[tuple[int, ...], Price]:
-        spans = spans_of(_rows(groups), costs.shape)
+        spans = spans_of(attributes.rows(groups), costs.shape)
         return spans, costs.collective(kind, spans)
 
     def add_transfer(op: Op, times: float) -> None:
@@ -116,10 +116,8 @@ def _scratch(live: Liveness, target: Target) -> np.ndarray:
         elif record.is_widened and op.operands:
             type = max([value.type for value in op.operands + op.results], key=lambda type: type.size)
             size = 0.0
-            if (
-                op.name in _JOINED_ALONG
-                and math.prod(type.shape[: attributes.integer(op.attrs[_JOINED_ALONG[op.name]])]) > 1
-            ):
+            along = attributes.integer(op.attrs[_JOINED_ALONG[op.name]]) if op.name in _JOINED_ALONG else 0
+            if math.prod(type.shape[:along]) > 1:
                 size = type.nbytes
                 stop = max(stop, min([live.span[reader][0] for reader in live.readers[op.results[0]]], default=0))
             if target.widens_halves and type.is_float and type.itemsize < 4:
@@ -134,8 +132,3 @@ def spans_of(rows: np.ndarray, shape: tuple[int, ...]) -> tuple[int, ...]:
     """How many places along each mesh axis the devices in one row take, at most."""
     places = np.sort(np.unravel_index(rows, shape), axis=-1)
     return tuple((1 + (np.diff(places, axis=-1) != 0).sum(-1).max(-1, initial=0)).tolist())
-
-
-def _rows(text: str) -> np.ndarray:
-    width = int(text.rpartition("<")[2].split("x")[1])
-    return np.array(attributes.ints(text), int).reshape(-1, width)

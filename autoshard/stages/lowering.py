@@ -11,7 +11,7 @@ import jax
 from autoshard import compat, executable
 from autoshard.ir import Module
 from autoshard.ir.dtypes import dtype_named
-from autoshard.mesh import DeviceMesh
+from autoshard.mesh import DeviceMesh, processes_of
 from autoshard.plan import Plan, Tensor
 from autoshard.program import Leaf
 from autoshard.stages.schedules import Turn
@@ -38,7 +38,9 @@ def describe(plan: Plan, stage: int, port: Port) -> tuple[Leaf, Tensor]:
 
 
 def local_turns(plan: Plan) -> list[Turn]:
-    """The turns of the stages that have devices in this process."""
+    """The turns of the stages that have devices in this process, or all of them if no process has any."""
+    if not processes_of(plan.mesh):
+        return list(plan.search.segments)
     local = set(jax.local_devices())
     return [turn for turn in plan.search.segments if not local.isdisjoint(plan.parts[turn.stage].mesh.devices or ())]
 
@@ -59,7 +61,7 @@ def lower_segment(plan: Plan, turn: Turn, host: compat.HostSide) -> Any:
         name=f"{whole.name}_{turn.kind}",
         arguments=[leaf._replace(donated=i < segment.donated) for i, (leaf, _) in enumerate(inputs)],
         results=[leaf for leaf, _ in outputs],
-        host=host if calls_host else compat.HostSide(keepalive=host.keepalive),
+        host=host if calls_host else compat.HostSide(keepalive=host.keepalive, adopt=host.adopt),
     )
     layouts = _Layouts(part.mesh, [tensor for _, tensor in inputs], [tensor for _, tensor in outputs])
     with jax.enable_x64(jax.config.jax_enable_x64 or has_wide_slots(staged)):

@@ -12,7 +12,7 @@ from autoshard.ir import Value
 from autoshard.ir.locations import source_line
 from autoshard.mesh import DeviceMesh, links
 from autoshard.plan import Collective, Decision, Plan, Slot, Stage, Tensor, Timetable
-from autoshard.program import Leaf, Program, Trees, toolchain
+from autoshard.program import Leaf, Program, Trees
 from autoshard.report.groups import number_ranges
 from autoshard.search import handovers
 from autoshard.search.space import Boundary
@@ -92,7 +92,7 @@ def summarise_stages(
         stages=tuple(map(Stage, map(tuple, places), layers, busy, [part.peak_memory for part in parts])),
         schedule=Timetable(sliced.schedule, sliced.microbatches, tuple(slots)),
         parts=tuple(parts),
-        decision=Decision(toolchain(mesh), program.fingerprint, boundary, "", tuple(division.cuts), False),
+        decision=Decision(program.toolchain, program.fingerprint, boundary, "", tuple(division.cuts), False),
         trees=program.trees,
         search=dataclasses.replace(staged, tasks=list(times)),
     )
