@@ -8,8 +8,10 @@ import math
 from typing import Any
 
 from autoshard.executable import peak_memory
-from autoshard.hlo import Usage, compile_with_dump, read_usage
+from autoshard.hardware import absent
+from autoshard.hlo import Usage, read_usage
 from autoshard.hlo.usage import tidy_counts
+from autoshard.mesh import DeviceMesh
 from autoshard.plan import Plan
 from autoshard.units import format_bytes, format_seconds
 
@@ -19,7 +21,7 @@ class Audit:
     """The result of ``step.audit(*args)``. It prints as a table.
 
     Each side has ``counts``, ``bytes_sent``, ``peak_memory`` and ``step_time``, per device and step. Both times are
-    modelled: one from the planned program, and one from the program that left XLA's partitioner. For a
+    modelled: one from the planned program, and one from XLA's final program. For a
     staged step, the collectives are the busiest stage's, and ``stages`` has the audit of each.
     """
 
@@ -29,9 +31,9 @@ class Audit:
 
     @property
     def agrees(self) -> bool:
-        """Whether XLA runs the planned number of each collective, and sends the planned bytes to within 1%."""
+        """Whether XLA sends what was planned, to within 1%. It may combine collectives, and change their types."""
         ours, theirs = self.predicted, self.compiled
-        same = ours.counts == theirs.counts and math.isclose(ours.bytes_sent, theirs.bytes_sent, rel_tol=0.01)
+        same = math.isclose(ours.elements_sent, theirs.elements_sent, rel_tol=0.01)
         return same and all(stage.agrees for stage in self.stages.values())
 
     def __repr__(self) -> str:
@@ -47,18 +49,30 @@ class Audit:
         for number, stage in self.stages.items():
             pair = (stage.predicted, stage.compiled)
             rows.append((f"stage {number}: bytes sent", *(format_bytes(side.bytes_sent) for side in pair)))
-        verdict = "are the planned ones" if self.agrees else "DIFFER from the planned ones"
+        verdict = "send what was planned" if self.agrees else "DIFFER from the planned ones"
         return "\n".join([*("{:<20} {:>10} {:>10}".format(*row) for row in rows), f"XLA's collectives {verdict}."])
 
 
 def audit(plan: Plan, lowered: Any) -> Audit:
     """Compiles ``lowered``, which is ``plan``'s program. Nothing is run."""
-    compiled, text = compile_with_dump(lowered)
-    return Audit(predicted_usage(plan), read_usage(text, plan.mesh, peak_memory(compiled)))
+    return Audit(predicted_usage(plan), compile_and_read(lowered, plan.mesh)[1])
+
+
+def compile_and_read(lowered: Any, mesh: DeviceMesh) -> tuple[Any, Usage]:
+    assert mesh.devices is not None
+    if absent.is_compile_only(mesh.devices[0]):
+        absent.hide_from_cudnn(lowered.compiler_ir())
+    compiled = lowered.compile()
+    return compiled, read_usage(compiled.as_text(), mesh, peak_memory(compiled))
 
 
 def predicted_usage(plan: Plan) -> Usage:
     counts: dict[str, float] = collections.defaultdict(float)
     for collective in plan.collectives:
         counts[collective.kind] += collective.times
-    return Usage(tidy_counts(counts), plan.bytes_sent, plan.peak_memory, plan.step_time, plan.compute_time)
+    elements = 0.0
+    for op, _, size, _, _, sent in () if plan.parts else plan.search.tally.transfers:
+        elements += (
+            sent / size * max(sum(v.type.size for v in side) for side in (op.operands, op.results)) if size else 0
+        )
+    return Usage(tidy_counts(counts), plan.bytes_sent, plan.peak_memory, plan.step_time, plan.compute_time, elements)

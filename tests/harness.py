@@ -69,6 +69,27 @@ def random_plans(seed):
         autoshard.clear_cache()
 
 
+def check_random_plans(fn, *args, seeds=range(4), mesh=None, **tolerances):
+    """Runs ``fn`` under strategies that are drawn at random, and returns their plans."""
+    want, plans = jax.jit(fn)(*args), []
+    for seed in seeds:
+        with random_plans(seed):
+            step = autoshard.parallelize(fn, mesh or eager_mesh(2, 4))
+            assert_same(step(*args), want, **tolerances)
+            plans.append(step.plan(*args))
+    return plans
+
+
+def device_ops(plan, name):
+    """The ops of one device's program that have this name, or are custom calls of it."""
+    return [op for op in plan.search.partitioned.module.main.walk() if name in (op.name, op.target)]
+
+
+def kernel_shapes(plan):
+    """The shape of the first result of each kernel, on one device."""
+    return [op.results[0].shape for op in device_ops(plan, "autoshard.kernel")]
+
+
 def counts(plan):
     """How often each kind of collective runs in a step."""
     kinds = {collective.kind for collective in plan.collectives}

@@ -9,7 +9,6 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax.experimental import io_callback
-from jax.experimental.custom_partitioning import custom_partitioning
 from jax.extend.core import Primitive
 from jax.interpreters import mlir
 from jax.sharding import NamedSharding
@@ -71,13 +70,23 @@ def test_a_lowering_rule_can_be_replaced():
     assert "sine" not in text
 
 
-def test_custom_partitioning_lowers_as_its_body():
-    fn = custom_partitioning(lambda x: jnp.sin(x))
-    fn.def_partition(None, sharding_rule="i j -> i j")
-    sharding = NamedSharding(eager_mesh(8).jax_mesh, P("x"))
-    text, _ = lower(lambda x: fn(jax.lax.with_sharding_constraint(x, sharding)), X)
+def test_a_replaced_rule_can_fall_back_on_the_primitives_own():
+    (sine,) = compat.primitives_named(["sin"])
+    text, _ = lower(jax.lax.sin, X, rules=[(sine, lambda ctx, *xs, **params: compat.own_rule(ctx)(ctx, *xs, **params))])
     assert "sine" in text
-    assert "custom_call" not in text
+
+
+def test_a_callback_can_be_lowered_without_its_platforms_backend():
+    rules = [(p, compat.lower_for_cpu) for p in compat.primitives_named(["pure_callback"])]
+    lowered, host = compat.lower(jax.jit(lambda x: jax.pure_callback(np.sin, x, x)).trace(X), "tpu", rules)
+    assert "python_cpu_callback" in lowered.as_text() and len(host.callbacks) == 1
+
+
+def test_settings_can_be_restored():
+    with jax.default_matmul_precision("highest"):
+        settings = compat.current_settings()
+    with settings():
+        assert "HIGHEST" in lower(lambda x: x @ x, X)[0]
 
 
 def test_symbolic_shapes_are_filled_in():
@@ -107,7 +116,12 @@ def test_a_primitive_can_call_a_module_with_callbacks_and_tokens():
     text, host = lower(lambda x: io_callback(np.sin, x, x, ordered=True), X)
     primitive = Primitive("call_text")
     primitive.def_effectful_abstract_eval(lambda x: (x, set(host.effects)))
-    mlir.register_lowering(primitive, lambda ctx, x: compat.call_module(ctx, text, host, [x]), cacheable=False)
+
+    def rule(ctx, x):
+        ctx.module_context.add_host_callback(*host.callbacks)
+        return compat.call_module(ctx, text, host, [x])
+
+    mlir.register_lowering(primitive, rule, cacheable=False)
     np.testing.assert_array_equal(jax.jit(primitive.bind)(X), np.sin(X))
 
 

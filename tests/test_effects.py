@@ -127,6 +127,7 @@ def test_an_ordered_print_needs_one_device(capsys):
     assert capsys.readouterr().out == "first 1.0\n"
 
 
+@pytest.mark.filterwarnings("ignore:.*splittable")
 def test_an_unknown_custom_call_is_replicated_and_the_plan_names_its_line():
     def fn(x):
         return jax.ffi.ffi_call("unheard_of", x)(x @ x) @ x

@@ -48,9 +48,26 @@ def test_a_mesh_larger_than_the_machine_plans_but_does_not_run():
     assert mesh.devices is None and isinstance(mesh.jax_mesh, AbstractMesh) and "no devices" in repr(mesh)
     step, x = autoshard.parallelize(lambda x: x @ x, mesh), normal(8, 8)
     assert step.plan(x).step_time > 0
-    for action in (step, step.lower, step.audit, lambda _: Hardware.measure(mesh)):
+    for action in (step, lambda _: Hardware.measure(mesh)):
         with pytest.raises(AutoshardError, match=r'needs 256 devices.*"jax_num_cpu_devices", 256'):
             action(x)
+
+
+@pytest.mark.parametrize(
+    ("name", "words"), [("h100", r"autoshard\[cuda\]"), ("tpu-v4", r"autoshard\[tpu\]"), ("cpu", "only")]
+)
+def test_compiling_for_an_absent_cluster_says_what_it_needs(name, words, monkeypatch):
+    monkeypatch.setattr("importlib.util.find_spec", lambda name: None)
+    step = autoshard.parallelize(lambda x: x @ x, DeviceMesh((32, 8), hardware=name))
+    for action in (step.lower, step.audit):
+        with pytest.raises(AutoshardError, match=words + r'.*"jax_num_cpu_devices", 256'):
+            action(normal(8, 8))
+
+
+def test_a_mesh_can_be_absent_though_this_machine_has_enough_devices():
+    assert DeviceMesh(4, hardware="h100", devices="absent").devices is None
+    with pytest.raises(AutoshardError, match="Pass hardware="):
+        DeviceMesh(4, devices="absent")
 
 
 def test_hardware_may_be_a_profile_but_a_presets_name_wins(tmp_path, monkeypatch):

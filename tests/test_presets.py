@@ -12,12 +12,13 @@ from autoshard.hardware import presets
 
 def stand_ins(kind, count=8, per_process=8, limit=None, **extra):
     """Objects with what detection reads of a device. ``extra`` maps an attribute to a function of the number."""
+    vendor = "rocm 7" if "AMD" in kind else "cuda 12"
     return [
         SimpleNamespace(
             device_kind=kind,
             platform="tpu" if kind.startswith("TPU") else "cpu" if kind == "cpu" else "gpu",
             process_index=i // per_process,
-            client=SimpleNamespace(process_index=lambda: 0),
+            client=SimpleNamespace(process_index=lambda: 0, runtime_type="pjrt", platform_version=vendor),
             memory_stats=lambda: limit and {"bytes_limit": limit},
             **{name: value(i) for name, value in extra.items()},
         )

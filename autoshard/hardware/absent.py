@@ -12,6 +12,7 @@ from unittest import mock
 import jax
 import numpy as np
 from jax.experimental import mesh_utils, topologies
+from jax.extend.mlir import ir
 
 from autoshard import compat
 from autoshard.errors import AutoshardError
@@ -81,6 +82,18 @@ def tpu_of(hardware: Hardware) -> tuple[str, int] | None:
 
 def compiler_options(device: Any) -> dict[str, Any]:
     return dict(_WITHOUT_A_GPU) if device.platform == "gpu" and is_compile_only(device) else {}
+
+
+def hide_from_cudnn(module: Any) -> None:
+    """cuDNN builds no attention kernel without a driver, so this gives its calls names that XLA leaves alone."""
+
+    def rename(op: Any) -> Any:
+        if op.name == "stablehlo.custom_call":
+            target = op.attributes["call_target_name"].value.replace("__cudnn$fmha", "unbuilt_fmha")
+            op.attributes["call_target_name"] = ir.StringAttr.get(target, op.context)
+        return ir.WalkResult.ADVANCE
+
+    module.operation.walk(rename)
 
 
 def devices_for(hardware: Hardware, shape: tuple[int, ...]) -> tuple[Any, ...]:

@@ -1,6 +1,6 @@
 """Gets one device's program out of XLA, as it stands right after partitioning.
 
-Later passes combine collectives and fuse ops in ways that depend on the backend, so the final module is of no use here.
+Later passes combine collectives and fuse ops in ways that depend on the backend, so strategies are compared here.
 """
 
 from __future__ import annotations

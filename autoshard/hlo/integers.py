@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import re
 from collections.abc import Callable
 
 import numpy as np
@@ -24,6 +25,7 @@ _FUNCTIONS: dict[str, Callable[..., np.ndarray]] = {
     "clamp": lambda low, x, high: np.clip(x, low, high),
     "convert": np.asarray,
     "reshape": np.asarray,
+    "bitcast": np.asarray,
     "LT": np.less,
     "LE": np.less_equal,
     "GT": np.greater,
@@ -66,6 +68,8 @@ class Scope:
 
     def trip_count(self, loop: Instruction) -> int | None:
         """The length of a loop whose counter nears its bound at a steady pace, and None for any other."""
+        if known := re.search(r'"known_trip_count":\{"n":"(\d+)', loop.attributes):
+            return int(known[1])
         condition, body = self.module.called(loop, "condition", "body")
         test, _ = origin(condition.root)
         direction = test.attribute("direction")[:2]
@@ -93,8 +97,9 @@ class Scope:
         opcode, operands = instruction.opcode, instruction.operands
         if opcode == "parameter":
             return self.parameter(int(instruction.literal), path)
-        if opcode == "call":
-            return self.inside_call(instruction).value(self.module.called(instruction, "to_apply")[0].root, path)
+        if opcode in ("call", "fusion"):
+            (callee,) = self.module.called(instruction, "to_apply", "calls")
+            return self.inside_call(instruction).value(callee.root, path)
         if path or not _is_integer(instruction) or instruction.types[0].size != 1:
             return None
         if opcode == "partition-id":
@@ -103,7 +108,11 @@ class Scope:
             return np.full(self.device_count, _table(instruction)[0])
         if opcode == "dynamic-slice" and len(operands) == 2:
             table, index = origin(operands[0])[0], self.value(operands[1])
-            return None if index is None or table.opcode != "constant" else _table(table).take(index, mode="clip")
+            return (
+                None
+                if index is None or table.opcode != "constant" or "..." in table.literal
+                else _table(table).take(index, mode="clip")
+            )
         function = _FUNCTIONS.get(instruction.attribute("direction")[:2] if opcode == "compare" else opcode)
         values = [self.value(operand) for operand in operands] if function else []
         return None if function is None or any(v is None for v in values) else function(*values).astype(np.int64)

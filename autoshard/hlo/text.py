@@ -17,7 +17,7 @@ Path = tuple[int, ...]
 _HEADER = re.compile(r"(?P<entry>ENTRY )?%(?P<name>[^ ]+) .*\{")
 _INSTRUCTION = re.compile(
     r" +(?P<root>ROOT )?%(?P<name>[^ ]+) = (?P<shape>.+?) (?P<opcode>[a-z][a-z0-9-]*)\((?P<inside>.*?)\)"
-    r"(?:, (?P<attributes>[a-z_]+=.*))?"
+    r"(?:, (?P<attributes>[a-z_-]+=.*))?"
 )
 _SHAPE_TOKEN = re.compile(r"([a-z]\w*)\[([^\]]*)\](?:\{[^}]*\})?|([()])")
 _DTYPES = {"pred": "i1", "c64": "complex<f32>", "c128": "complex<f64>", "token": "!token", "opaque": "!opaque"}
@@ -54,6 +54,7 @@ class Instruction:
 
 @dataclasses.dataclass(eq=False)
 class Computation:
+    name: str
     instructions: list[Instruction]
     root: Instruction
 
@@ -73,7 +74,7 @@ def parse(text: str) -> Module:
     lines = iter(text.split("\n"))
     for line in lines:
         if header := _HEADER.fullmatch(line):
-            computations[header["name"]] = _computation(lines)
+            computations[header["name"]] = _computation(header["name"], lines)
             entry = computations[header["name"]] if header["entry"] else entry
     if entry is None:
         raise ValueError("the HLO text has no entry computation")
@@ -97,7 +98,7 @@ def origin(instruction: Instruction, path: Path = ()) -> tuple[Instruction, Path
             return instruction, path
 
 
-def _computation(lines: Iterator[str]) -> Computation:
+def _computation(title: str, lines: Iterator[str]) -> Computation:
     named: dict[str, Instruction] = {}
 
     def find(name: str) -> Instruction:
@@ -123,7 +124,7 @@ def _computation(lines: Iterator[str]) -> Computation:
         named[parts["name"]] = made
         root = made if parts["root"] else root
     instructions = list(named.values())
-    return Computation(instructions, root or instructions[-1])
+    return Computation(title, instructions, root or instructions[-1])
 
 
 def _logical_lines(lines: Iterator[str]) -> Iterator[str]:

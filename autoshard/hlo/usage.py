@@ -1,4 +1,4 @@
-"""Adds up a partitioned module's collectives and compute, and prices them with the planner's cost model."""
+"""Adds up the collectives and compute of a partitioned or a final module, and prices them with the cost model."""
 
 from __future__ import annotations
 
@@ -7,12 +7,16 @@ import dataclasses
 import math
 import re
 
+import numpy as np
+
+from autoshard.hardware import Target
 from autoshard.hlo.groups import device_groups
 from autoshard.hlo.integers import Scope
 from autoshard.hlo.scatters import Fused, fuse_reductions
 from autoshard.hlo.text import Computation, Instruction, numbers, parse
 from autoshard.mesh import DeviceMesh
 from autoshard.ops import record_named
+from autoshard.ops.custom_call import stated_flops
 from autoshard.search.costs import CostModel
 from autoshard.spmd.tally import spans_of
 
@@ -24,6 +28,7 @@ _COLLECTIVES = {
     "collective-permute",
     "reduce-scatter",
 }
+_FREE = {"tuple", "get-tuple-element", "copy-start", "slice-start", "add-dependency"}
 _STABLEHLO_NAMES = {
     "bitcast": "reshape",
     "broadcast": "broadcast_in_dim",
@@ -44,6 +49,7 @@ class Usage:
         peak_memory: The most bytes held at once, or None where the backend does not say.
         step_time: Modelled seconds, with no overlap of compute and communication.
         compute_time: The part of ``step_time`` that is not spent in collectives.
+        elements_sent: What ``bytes_sent`` counts, in elements, which compilers widen and narrow.
     """
 
     counts: dict[str, float]
@@ -51,6 +57,7 @@ class Usage:
     peak_memory: float | None
     step_time: float
     compute_time: float
+    elements_sent: float = 0.0
 
 
 def read_usage(text: str, mesh: DeviceMesh, peak_memory: float | None = None, *, fuse: bool = False) -> Usage:
@@ -60,25 +67,33 @@ def read_usage(text: str, mesh: DeviceMesh, peak_memory: float | None = None, *,
     """
     module, costs = parse(text), CostModel(mesh)
     counts: dict[str, float] = collections.defaultdict(float)
-    totals = {"compute": 0.0, "communication": 0.0, "sent": 0.0}
+    totals = {"compute": 0.0, "communication": 0.0, "sent": 0.0, "elements": 0.0}
 
     def transfer(instruction: Instruction, runs_as: Fused, times: float) -> None:
         spans = spans_of(runs_as.groups, mesh.shape)
         if max(spans) > 1:
             price = costs.collective(runs_as.kind.replace("-", "_"), spans)
-            size = max(instruction.nbytes, sum(operand.nbytes for operand in instruction.operands))
+            copies = runs_as.groups.shape[1] if runs_as.kind == "all-gather" else 1
+            types = [type for operand in instruction.operands for type in operand.types] * copies
+            size = sum(type.nbytes for type in types)
+            totals["elements"] += times * sum(type.size for type in types) * price.sent_per_byte
             counts[runs_as.kind] += times
             totals["communication"] += times * price.seconds(size)
             totals["sent"] += times * size * price.sent_per_byte
 
     def visit(computation: Computation, scope: Scope, times: float) -> None:
-        fused = fuse_reductions(computation, scope) if fuse else {}
+        fused = fuse_reductions(computation, scope) if fuse else _fused_on_tpus(computation, mesh.size)
         for instruction in computation.instructions:
+            kind = instruction.opcode.removesuffix("-start")
             if instruction in fused:
                 if runs_as := fused[instruction]:
                     transfer(instruction, runs_as, times)
-            elif instruction.opcode in _COLLECTIVES:
-                transfer(instruction, Fused(instruction.opcode, device_groups(instruction, mesh.size)), times)
+            elif instruction.opcode.endswith(("-done", "-update")) and instruction.operands:
+                continue
+            elif kind == "call" or instruction.callees("calls"):
+                visit(module.called(instruction, "calls", "to_apply")[0], scope.inside_call(instruction), times)
+            elif kind in _COLLECTIVES:
+                transfer(instruction, Fused(kind, device_groups(instruction, mesh.size)), times)
             elif instruction.opcode == "while":
                 trips = scope.trip_count(instruction)
                 for region in module.called(instruction, "condition", "body") if trips != 0 else ():
@@ -87,14 +102,27 @@ def read_usage(text: str, mesh: DeviceMesh, peak_memory: float | None = None, *,
                 branches = module.called(instruction, "branch_computations", "true_computation", "false_computation")
                 for index, branch in enumerate(branches):
                     visit(branch, scope.inside_branch(instruction, index), times / len(branches))
-            elif instruction.opcode == "call":
-                visit(module.called(instruction, "to_apply")[0], scope.inside_call(instruction), times)
             else:
                 totals["compute"] += times * _seconds(instruction, costs)
 
     visit(module.entry, Scope(module, mesh.size), 1.0)
     compute = totals["compute"]
-    return Usage(tidy_counts(counts), totals["sent"], peak_memory, compute + totals["communication"], compute)
+    seconds = compute + totals["communication"]
+    return Usage(tidy_counts(counts), totals["sent"], peak_memory, seconds, compute, totals["elements"])
+
+
+def _fused_on_tpus(computation: Computation, device_count: int) -> dict[Instruction, Fused | None]:
+    """A TPU writes a reduce-scatter as a fusion, and repeats a collective in each fusion that it runs beside."""
+    collectives = [each for each in computation.instructions if each.opcode in _COLLECTIVES]
+    if computation.name.startswith("all-reduce-scatter"):
+        sums = [each for each in collectives if each.opcode == "all-reduce"]
+        return {each: Fused("reduce-scatter", device_groups(each, device_count)) for each in sums}
+    ends = any(_target(each) == "AsyncCollectiveDone" for each in computation.instructions)
+    return dict.fromkeys(collectives) if ends or computation.name.startswith("async_collective_fusion") else {}
+
+
+def _target(instruction: Instruction) -> str:
+    return instruction.attribute("custom_call_target").partition(",")[0].strip('"')
 
 
 def tidy_counts(counts: dict[str, float]) -> dict[str, float]:
@@ -104,21 +132,43 @@ def tidy_counts(counts: dict[str, float]) -> dict[str, float]:
 
 
 def _seconds(instruction: Instruction, costs: CostModel) -> float:
-    if instruction.opcode in ("tuple", "get-tuple-element"):  # these can be thousands of types wide
+    if instruction.opcode in _FREE or re.search("Bitcast|Allocate|Assume|AsyncCollective", _target(instruction)):
         return 0.0
     name = _STABLEHLO_NAMES.get(instruction.opcode) or instruction.opcode.replace("-", "_")
     operands = [type for operand in instruction.operands for type in operand.types]
-    return costs.seconds([record_named(name).traffic(name, operands, instruction.types, _flops(instruction))])
+    return costs.seconds(
+        [record_named(name).traffic(name, operands, instruction.types, _flops(instruction, costs.target))]
+    )
 
 
-def _flops(instruction: Instruction) -> float:
-    if instruction.opcode not in ("dot", "convolution"):
-        return 0.0
-    lhs, rhs = (operand.types[0] for operand in instruction.operands[:2])
-    if instruction.opcode == "dot":
-        contracted = numbers(instruction.attribute("lhs_contracting_dims").partition("}")[0])
-        return 2.0 * instruction.types[0].size * math.prod(lhs.shape[d] for d in contracted)
-    kernel_labels = re.split("_|->", instruction.attribute("dim_labels"))[1]
-    dilation = instruction.attribute("window").partition("}")[0].partition("lhs_dilate=")[2].partition(" ")[0]
-    terms = rhs.size / max(rhs.shape[kernel_labels.index("o")], 1) / math.prod(numbers(dilation))
-    return 2.0 * instruction.types[0].size * terms
+def _flops(instruction: Instruction, target: Target) -> float:
+    if instruction.opcode == "convolution":
+        return _convolution_flops(instruction, skips_padding=target.platform == "tpu")
+    if instruction.opcode != "dot" and "cublas" not in _target(instruction):
+        return stated_flops(instruction.attribute("frontend_attributes"))
+    found = re.search(r'lhs_contracting_dim\w*(?:=\{|":\[)([^}\]]*)', instruction.attributes)
+    lhs = instruction.operands[0].types[0]
+    return 2.0 * instruction.types[0].size * math.prod(lhs.shape[d] for d in numbers(found[1])) if found else 0.0
+
+
+def _convolution_flops(convolution: Instruction, skips_padding: bool) -> float:
+    """A TPU writes a matmul's further dimensions as windows that are mostly padding."""
+    tensors = (*convolution.operands[:2], convolution)
+    labels = re.split("_|->", convolution.attribute("dim_labels").partition(",")[0])
+    image, kernel, out = (dict(zip(names, each.types[0].shape)) for names, each in zip(labels, tensors))
+    window = dict(re.findall(r"(\w+)=(\S+)", convolution.attribute("window").partition("}")[0]))
+
+    def setting(name: str, dim: int, default: int) -> int:
+        return numbers(window[name].split("x")[dim])[0] if name in window else default
+
+    flops = 2.0 * out["b"] * out["f"] * kernel["i"]
+    for dim in range(len(out) - 2):
+        holes, gaps = setting("lhs_dilate", dim, 1), setting("rhs_dilate", dim, 1)
+        if not skips_padding:
+            flops *= out[str(dim)] * kernel[str(dim)] / holes
+            continue
+        starts = np.arange(out[str(dim)]) * setting("stride", dim, 1) - setting("pad", dim, 0)
+        last = (image[str(dim)] - 1) * holes
+        taps = (starts + tap * gaps for tap in range(kernel[str(dim)]))
+        flops *= sum(int(np.count_nonzero((at >= 0) & (at <= last) & (at % holes == 0))) for at in taps)
+    return flops

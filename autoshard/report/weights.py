@@ -77,7 +77,7 @@ def _find_weights(space: Space, matmuls: list[Op], origins: dict[Value, int]) ->
     arguments, replaced = space.module.main.args, set(space.boundary.ties.values())
     seen, weights, pairs = {_NEUTRAL}, set(), []
     for op in matmuls:
-        lhs, rhs = (origins.get(value, _NEUTRAL) for value in op.operands)
+        lhs, rhs = (origins.get(value, _NEUTRAL) for value in op.operands[:2])
         if seen.issuperset((lhs, rhs)):
             continue
         if len(_dims(op, 0).batch) < 2:  # attention over a cache has both a batch and heads

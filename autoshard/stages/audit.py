@@ -5,8 +5,8 @@ from __future__ import annotations
 import collections
 import dataclasses
 
-from autoshard.audit import Audit, predicted_usage
-from autoshard.hlo import Usage, compile_with_dump, read_usage
+from autoshard.audit import Audit, compile_and_read, predicted_usage
+from autoshard.hlo import Usage
 from autoshard.hlo.usage import tidy_counts
 from autoshard.plan import Plan
 from autoshard.stages.lowering import local_turns, lower_segment
@@ -21,8 +21,8 @@ def audit_stages(plan: Plan) -> Audit:
     staged: Staged = plan.search
     compiled, usages = {}, {}
     for turn in local_turns(plan):
-        compiled[turn], text = compile_with_dump(lower_segment(plan, turn, staged.programs[turn.stage].host))
-        usages[turn] = read_usage(text, plan.parts[turn.stage].mesh)
+        lowered = lower_segment(plan, turn, staged.programs[turn.stage].host)
+        compiled[turn], usages[turn] = compile_and_read(lowered, plan.parts[turn.stage].mesh)
     peaks = peak_by_stage(write_script(staged.tasks, staged.segments, staged.sliced.transfers), compiled)
     runs = collections.defaultdict(list)
     for turn, _ in (task for task in staged.tasks if task.turn in usages):
@@ -54,5 +54,5 @@ def _total(usages: list[Usage], peak: float | None) -> Usage:
     for usage in usages:
         for kind, times in usage.counts.items():
             counts[kind] += times
-    sent, seconds, compute = map(sum, zip(*((u.bytes_sent, u.step_time, u.compute_time) for u in usages)))
-    return Usage(tidy_counts(counts), sent, peak, seconds, compute)
+    sent, *others = map(sum, zip(*((u.bytes_sent, u.step_time, u.compute_time, u.elements_sent) for u in usages)))
+    return Usage(tidy_counts(counts), sent, peak, *others)

@@ -62,7 +62,8 @@ def to_dict(hardware: Hardware) -> dict[str, Any]:
     """Plain JSON data, from which ``from_dict`` makes an equal ``Hardware``."""
     values = {name: getattr(hardware, name) for name in _FIELDS}
     given = {name: _written(value, _FIELDS[name]) for name, value in values.items() if value not in (None, {})}
-    return {"version": VERSION} | given
+    is_first = hardware.platform is None and hardware.name not in presets.PRESETS  # which earlier releases read too
+    return {"version": 1 if is_first else VERSION} | given
 
 
 def from_dict(data: Any) -> Hardware:
@@ -172,7 +173,10 @@ def _toml(data: dict[str, Any]) -> str:
     def spell(value: Any) -> str:
         return json.dumps(value, ensure_ascii=False)
 
-    lines = ["# An autoshard hardware profile. Use it with DeviceMesh(..., hardware=path).", f"version = {VERSION}"]
+    lines = [
+        "# An autoshard hardware profile. Use it with DeviceMesh(..., hardware=path).",
+        f"version = {data['version']}",
+    ]
     tables = []
     for name, field in _FIELDS.items():
         if isinstance(data.get(name), dict):

@@ -18,10 +18,17 @@ def test_nested_calls_and_calls_in_loops():
     assert not apply(inline_calls, module)
 
 
-def test_a_composite_becomes_its_decomposition():
-    module = trace(lax.composite(lambda x: -x, "my.negate"), floats(3))
-    assert apply(inline_calls, module)
-    assert show(module.main) == "negate(a)"
+def test_a_composite_stays_one_op_and_holds_its_decomposition():
+    module = trace(lax.composite(jax.jit(lambda x: -x), "my.negate"), floats(3))
+    assert apply(inline_calls, module, [floats(3)])
+    assert show(module.main) == "composite(a)" and len(ops(module, "negate")) == 1
+    assert not module.functions and not apply(inline_calls, module)
+
+
+def test_a_users_composite_with_a_loop_in_it_is_dissolved():
+    module = trace(lax.composite(lambda x: lax.fori_loop(0, 3, lambda i, y: -y, x), "my.loop"), floats(3))
+    assert apply(inline_calls, module, [floats(3)])
+    assert not ops(module, "composite")
 
 
 def test_named_computation():

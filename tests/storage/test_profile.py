@@ -5,7 +5,8 @@ import pathlib
 import numpy as np
 import pytest
 
-from autoshard import AutoshardError, DeviceMesh, Hardware, presets
+from autoshard import AutoshardError, DeviceMesh, Hardware
+from autoshard.hardware import presets
 
 FIXTURE = pathlib.Path(__file__).parents[1] / "fixtures" / "profile-v1.toml"
 TEXT = FIXTURE.read_text()
@@ -96,7 +97,7 @@ def test_a_profile_saved_on_windows(load, encoding):
         ("convolution = 1.5", 'latency = "1 us"', r"latency stands under \[op_factors\]"),
         ("convolution", "convolutions", "op_factors has the key 'convolutions'"),
         ("[1.0, 2.0]", "2.0", r"collective_factors\['all-to-all'\] must be two numbers"),
-        ("version = 1", "version = 2", "version is 2.*Upgrade"),
+        ("version = 1", "version = 3", "version is 3.*Upgrade"),
         ("version = 1", "", "version is missing"),
     ],
 )

@@ -1,7 +1,5 @@
 """Every kind of op gives one device's numbers under whichever strategies are drawn."""
 
-from unittest import mock
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -9,7 +7,7 @@ import pytest
 from jax import lax
 
 import autoshard
-from autoshard import program
+from autoshard.ir import mlir
 from tests.harness import assert_same, check, eager_mesh, normal, random_plans
 
 
@@ -168,12 +166,12 @@ def test_top_k_along_a_split_dimension_sends_only_candidates(shape):
 
 
 def test_cumulative_ops_as_lowered_for_gpus_are_split():
-    """The CPU cannot compile that form, so the program is only verified."""
-    step = autoshard.parallelize(lambda x: jnp.cumsum(x, 1), eager_mesh(2, 3), in_shardings=jax.P("x", None, "y"))
-    with mock.patch.object(program, "_platform", return_value="cuda"):
-        plan = step.plan(CUBE)
+    step = autoshard.parallelize(
+        lambda x: jnp.cumsum(x, 1), eager_mesh(2, 3, platform="cuda"), in_shardings=jax.P("x", None, "y")
+    )
+    plan = step.plan(CUBE)
     assert (plan.notes, plan.bytes_sent) == ((), 0)
-    assert step.lower(CUBE).compiler_ir("stablehlo").operation.verify()
+    assert mlir.parse(mlir.write(plan.search.partitioned.module)).operation.verify()
 
 
 def test_less_common_elementwise_functions_are_split():
