@@ -293,7 +293,12 @@ def rebuilt_jaxpr(jaxpr: Any, eqns: Sequence[Any], renamed: Mapping[Any, Any]) -
     """A jaxpr, open or closed as it was, with other equations and with some of its arguments replaced."""
     inner = getattr(jaxpr, "jaxpr", jaxpr)
     constvars, invars = ([renamed.get(var, var) for var in side] for side in (inner.constvars, inner.invars))
-    rebuilt = inner.replace(
-        constvars=constvars, invars=invars, eqns=eqns, effects=renamed_effects(inner.effects, renamed)
-    )
-    return rebuilt if inner is jaxpr else jaxpr.replace(jaxpr=rebuilt)
+    fields = {
+        "constvars": constvars,
+        "invars": invars,
+        "eqns": eqns,
+        "effects": renamed_effects(inner.effects, renamed),
+    }
+    if inner is not jaxpr:
+        return jaxpr.replace(jaxpr=inner.replace(**fields))
+    return jaxpr.replace(**fields, **({"consts": jaxpr.consts} if hasattr(jaxpr, "consts") else {}))

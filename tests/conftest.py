@@ -10,6 +10,7 @@ jax.config.update("jax_num_cpu_devices", 8)
 
 def pytest_addoption(parser):
     parser.addoption("--thorough", action="store_true", help="run many more cases, with XLA's default code generation")
+    parser.addoption("--platform", choices=["cuda", "tpu"], help="the compiler that tests/accelerators are run on")
 
 
 def pytest_configure(config):
@@ -21,7 +22,7 @@ def pytest_configure(config):
     ]
     if jax.__version_info__ < (0, 11):
         flags.append("--xla_cpu_use_fusion_emitters=false")
-    if not config.getoption("--thorough"):
+    if not config.getoption("--thorough") and not config.getoption("--platform"):
         os.environ.setdefault("XLA_FLAGS", " ".join(flags))
 
 

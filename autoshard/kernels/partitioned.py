@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 from jax.extend.core import jaxpr_as_fun
-from jax.sharding import AbstractMesh, NamedSharding
+from jax.sharding import AbstractMesh, AxisType, NamedSharding
 
 from autoshard.hardware import Target
 from autoshard.ir import Block, Op, Value, attributes
@@ -71,7 +71,7 @@ class Partitioned(Kernel):
         return self._answers[key]
 
     def _ask(self, grid: Grid, asked: Strategy) -> _Answer | None:
-        params, mesh = self._params, AbstractMesh(grid.shape, self._names)
+        params, mesh = self._params, AbstractMesh(grid.shape, self._names, (AxisType.Auto,) * len(self._names))
 
         def spec(layout: Layout) -> Any:
             dims = [tuple(self._names[axis] for axis in grid.mesh_axes(axes)) for axes in layout.dims]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from autoshard import compat
 from autoshard.hardware import Target
-from autoshard.ir import Block, Builder, Op, Value
+from autoshard.ir import Block, Builder, Op, Type, Value
 from autoshard.ir.queries import COLLECTIVES
 from autoshard.ir.rewrite import Pattern, rewrite
 
@@ -26,13 +26,31 @@ def _wide_multiply(op: Op, b: Builder) -> list[Value] | None:
 
 
 def _whole_bytes(op: Op, b: Builder) -> list[Value] | None:
-    """The CPU's collectives overrun their buffers on elements of fewer than four bits."""
-    if op.regions or not 0 < op.operands[0].type.itemsize < 0.5:
+    """On elements of fewer than four bits, the CPU's collectives overrun their buffers and a TPU's compiler aborts."""
+    return _as_bytes(op, b) if 0 < op.operands[0].type.itemsize < 0.5 else None
+
+
+def _nccl_types(op: Op, b: Builder) -> list[Value] | None:
+    """NCCL has no type narrower than a byte, and not every 8-bit float. XLA refuses some, and widens others."""
+    type = op.operands[0].type
+    return _as_bytes(op, b) if 0 < type.itemsize <= 1 and type.dtype not in ("i1", "i8", "ui8") else None
+
+
+def _as_bytes(op: Op, b: Builder) -> list[Value] | None:
+    """Sends the bits of each element in a byte, or of several where every shard's last dimension fills whole ones."""
+    if op.regions or len(op.operands) > 1:
         return None
-    wide = b.add(
-        op.name, [b.convert(v, "i8") for v in op.operands], [v.type.with_dtype("i8") for v in op.results], op.attrs
-    )
-    return [b.convert(v, result.type.dtype) for v, result in zip(wide, op.results)]
+    x, type = op.operands[0], op.results[0].type
+    bits, each = f"ui{type.itemsize * 8:.0f}", int(1 / type.itemsize)
+    x = b.value("bitcast_convert", [x], x.type.with_dtype(bits))
+    if each == 2 and type.rank and x.shape[-1] % each == type.shape[-1] % each == 0:
+        pairs = [(*shape[:-1], shape[-1] // each) for shape in (x.shape, type.shape)]
+        packed = b.value("bitcast_convert", [b.reshape(x, (*pairs[0], each))], Type(pairs[0], "ui8"))
+        (sent,) = b.add(op.name, [packed], [Type(pairs[1], "ui8")], op.attrs)
+        x = b.reshape(b.value("bitcast_convert", [sent], Type((*pairs[1], each), bits)), type.shape)
+    else:
+        x = b.convert(b.add(op.name, [b.convert(x, "ui8")], [type.with_dtype("ui8")], op.attrs)[0], bits)
+    return [b.value("bitcast_convert", [x], type)]
 
 
 def _row_major_fft(op: Op, b: Builder) -> list[Value] | None:
@@ -50,5 +68,8 @@ def _row_major(b: Builder, x: Value) -> Value:
 
 _EVERYWHERE: dict[str, Pattern] = {"chlo.mulhi": _wide_multiply}
 _BY_PLATFORM: dict[str, dict[str, Pattern]] = {
-    "cpu": {"fft": _row_major_fft} | dict.fromkeys(COLLECTIVES, _whole_bytes)
+    "cpu": dict.fromkeys(COLLECTIVES, _whole_bytes) | {"fft": _row_major_fft},
+    "tpu": dict.fromkeys(COLLECTIVES, _whole_bytes),
+    "cuda": dict.fromkeys(COLLECTIVES, _nccl_types),
+    "rocm": dict.fromkeys(COLLECTIVES, _nccl_types),
 }

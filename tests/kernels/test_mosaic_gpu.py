@@ -1,6 +1,7 @@
 """Nothing here can run a Mosaic GPU kernel. So a split one has to be the kernel that is written for its shards."""
 
 import functools
+from types import SimpleNamespace
 
 import jax
 import jax.numpy as jnp
@@ -61,7 +62,10 @@ def kernel_text(fn, *args):
         (attention, struct(2, 256, 8, 64, dtype=jnp.float16), (1, 256, 2, 64)),
     ],
 )
-def test_ids_that_only_pick_blocks_are_split(fn, x, shard):
+def test_ids_that_only_pick_blocks_are_split(fn, x, shard, monkeypatch):
+    monkeypatch.setattr(
+        attention_mgpu, "cuda_versions", SimpleNamespace(cuda_runtime_get_version=lambda: 13000), raising=False
+    )
     plan = plan_of(fn, x)
     assert kernel_shapes(plan) == [shard]
     (call,) = map(call_of, device_ops(plan, "autoshard.kernel"))

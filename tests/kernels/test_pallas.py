@@ -129,7 +129,7 @@ def test_a_kernel_that_stays_whole_is_priced_noted_and_warned_of_once():
 def test_the_price_is_the_kernels_estimate_or_else_its_matmuls():
     def seconds(**options):
         fn = call(matmul, (4, 4, 2), MATMUL[:2], MATMUL[2], (32, 32), **options)
-        return autoshard.parallelize(fn, eager_mesh(8, memory_bandwidth=1e12)).plan(X, W).step_time
+        return autoshard.parallelize(fn, eager_mesh(2, 4, memory_bandwidth=1e12)).plan(X, W).step_time
 
     assert seconds() == pytest.approx(2 * 32 * 16 * 32 / 8 / 1e8)
     assert seconds(cost_estimate=pl.CostEstimate(flops=10**8, bytes_accessed=1, transcendentals=0)) == pytest.approx(
@@ -146,7 +146,8 @@ def splash_gradient(heads, length, **options):
 def test_splash_attention_with_grouped_heads_and_a_mask_for_each():
     q, k = normal(2, 4, 256, 128, scale=0.2), normal(2, 2, 256, 128, scale=0.2)
     plan = check(splash_gradient(4, 256, interpret=True), q, k, k + 1, mesh=eager_mesh(2, 4), in_shardings=jax.P("x"))
-    assert parts_of(plan) == [8, 8, 8]
+    # In jax 0.10 its scratch memory is among its results, which only the batch picks blocks of.
+    assert parts_of(plan) == [8 if jax.__version_info__ >= (0, 11) else 2] * 3
 
 
 def test_flash_attention_is_planned_for_a_tpu_by_batch_and_heads_rather_than_by_causal_rows():

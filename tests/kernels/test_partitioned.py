@@ -60,7 +60,7 @@ def test_the_callback_has_the_last_word(name):
 
 def test_the_collectives_inside_are_in_the_plan():
     pins = {"in_shardings": (P(None, ("x", "y")), P(("x", "y"))), "out_shardings": P()}
-    mesh = eager_mesh(2, 4, flops=1e6, bandwidth=1e7)
+    mesh = eager_mesh(2, 4, flops=1e6, bandwidth=1e9, latency=1e-4)
     assert counts(check(matmul, X, W, mesh=mesh, **pins)) == {"all-reduce": 1}
     step = autoshard.parallelize(matmul, mesh, **pins)
     assert kernel_shapes(step.plan(X, W)) == [(8, 24)] and step.audit(X, W).agrees

@@ -8,6 +8,7 @@ from jax import lax
 
 import autoshard
 from autoshard.ir import mlir
+from autoshard.spmd import quirks
 from tests.harness import assert_same, check, eager_mesh, normal, random_plans
 
 
@@ -149,8 +150,13 @@ def test_a_lone_image_is_split_with_halos(strides):
     assert "all-gather" not in audit.compiled.counts
 
 
-def test_two_bit_elements_survive_each_collective():
-    x, specs = ids(2, 24, 24, low=-2).astype(jnp.int2), [jax.P(), jax.P(None, ("x", "y")), jax.P(("y", "x"))]
+@pytest.mark.parametrize(
+    ("dtype", "width"), [("int2", 24), ("int4", 24), ("int4", 32), ("float4_e2m1fn", 32), ("float8_e3m4", 24)]
+)
+def test_narrow_elements_survive_each_collective_as_a_gpu_sends_them(dtype, width, monkeypatch):
+    if dtype != "int2":
+        monkeypatch.setitem(quirks._BY_PLATFORM, "cpu", quirks._BY_PLATFORM["cuda"])
+    x, specs = ids(2, 24, width, low=-2).astype(dtype), [jax.P(), jax.P(None, ("x", "y")), jax.P(("y", "x"))]
     step = autoshard.parallelize(
         lambda x: [x] * 3, eager_mesh(2, 4), in_shardings=jax.P(("x", "y")), out_shardings=specs
     )

@@ -6,19 +6,46 @@ from jax import lax
 
 import autoshard
 from autoshard import compat
+from autoshard.ir import attributes, mlir
+from autoshard.ir.dtypes import dtype_named
 from autoshard.kernels.lowering import Lowering
+from autoshard.passes import inline_calls
+from autoshard.spmd import quirks
 from tests.harness import check_random_plans, device_ops, eager_mesh, normal, struct
 
 
 @pytest.fixture
 def as_one_op(monkeypatch):
-    """JAX spells a ragged dot out for the CPU, whose compiler can also take the op that accelerators get."""
-    rules = Lowering.rules
+    """JAX spells a ragged dot out for the CPU, and that is put off here until the op is on shards."""
+    rules, (ragged_dot,) = Lowering.rules, compat.primitives_named(["ragged_dot_general"])
 
     def one_op(ctx, *operands, **params):
         return compat.own_rule(ctx, "tpu")(ctx, *operands, **params)
 
-    monkeypatch.setattr(Lowering, "rules", lambda self: [*rules(self), (lax.ragged_dot_general_p, one_op)])
+    monkeypatch.setattr(Lowering, "rules", lambda self: [*rules(self), (ragged_dot, one_op)])
+    monkeypatch.setitem(quirks._BY_PLATFORM["cpu"], "chlo.ragged_dot", spelled_out)
+
+
+def spelled_out(op, b):
+    """As on a TPU, a row that is in no group gets junk."""
+    found = attributes.fields(op.attrs["ragged_dot_dimension_numbers"])
+    contracted, batch = (
+        [found[f"{side}_{kind}_dimensions"] for side in ("lhs", "rhs")] for kind in ("contracting", "batching")
+    )
+    numbers = lax.RaggedDotDimensionNumbers(
+        (contracted, batch), found["lhs_ragged_dimensions"], found["rhs_group_dimensions"]
+    )
+
+    def dense(x, w, sizes):
+        out = lax.ragged_dot_general(x, w, sizes, numbers)
+        is_junk = "autoshard.sharers" in op.attrs and out.ndim == 2
+        return jnp.where(jnp.arange(len(out))[:, None] < sizes.sum(), out, jnp.nan) if is_junk else out
+
+    module = mlir.read(
+        jax.jit(dense).lower(*[struct(*v.shape, dtype=dtype_named(v.type.dtype)) for v in op.operands]).compiler_ir()
+    )
+    inline_calls(module)
+    return b.inline(module.main, op.operands)
 
 
 def with_gradients(x, w, sizes):
@@ -30,8 +57,9 @@ def with_gradients(x, w, sizes):
 def test_any_split_by_rows_features_or_groups(as_one_op, sizes):
     args = normal(24, 8), normal(8, 8, 16), np.array(sizes, np.int32)
     plans = check_random_plans(with_gradients, *args, seeds=range(sizes[0] * 8, sizes[0] * 8 + 8))
-    shapes = [[v.shape for v in op.operands] for plan in plans for op in device_ops(plan, "chlo.ragged_dot")]
-    assert any(groups < (8,) for _, _, groups in shapes) and any(24 not in rows for rows, _, _ in shapes)
+    chosen = [plan.search.assignment for plan in plans]
+    spreads = [each.strategy(op).spread for each in chosen for op in each.space.node_of if op.name == "chlo.ragged_dot"]
+    assert all(any(spread[factor] for spread in spreads) for factor in range(4))
 
 
 @pytest.mark.parametrize(("platform", "times"), [("tpu", 1), ("cuda", 16)])
@@ -45,7 +73,9 @@ def test_a_gpu_multiplies_every_row_by_every_group(platform, times):
 
 
 def test_experts_that_are_pinned_apart_stay_apart():
-    args = struct(256, 1024), struct(8, 1024, 1024), struct(8, dtype=jnp.int32)
-    step = autoshard.parallelize(lax.ragged_dot, eager_mesh(8, platform="tpu"), in_shardings=(None, jax.P("x"), None))
+    args = struct(64, 1024), struct(8, 1024, 1024), struct(8, dtype=jnp.int32)
+    step = autoshard.parallelize(
+        lax.ragged_dot, eager_mesh(8, bandwidth=1e7, platform="tpu"), in_shardings=(None, jax.P("x"), None)
+    )
     (op,) = device_ops(step.plan(*args), "chlo.ragged_dot")
     assert op.operands[1].shape == (1, 1024, 1024)

@@ -1,0 +1,78 @@
+"""Each op's forms on one device, and each collective, get through the compiler."""
+
+import re
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import P
+from jax.experimental import io_callback
+
+import autoshard
+from tests.harness import counts, random_plans, struct
+from tests.ops import test_composite, test_on_device, test_ragged_dot
+
+BOTH = ("x", "y")
+CASES = {
+    **test_on_device.CASES,
+    **{
+        f"composite of {name}": (test_composite.composite(fn), *args)
+        for name, (fn, *args) in test_composite.CASES.items()
+    },
+    "ragged dot": (test_ragged_dot.with_gradients, struct(512, 256), struct(8, 256, 256), struct(8, dtype="int32")),
+}
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_an_op_under_strategies_drawn_at_random(name, mesh, thorough):
+    fn, *args = CASES[name]
+    for seed in range(8 if thorough else 1):
+        with random_plans(seed):
+            assert autoshard.parallelize(fn, mesh).audit(*args).compiled.peak_memory > 0
+
+
+TYPES = (
+    "bool int2 int4 uint4 float4_e2m1fn float8_e3m4 float8_e4m3 float8_e4m3fn float8_e4m3b11fnuz float8_e8m0fnu int16"
+)
+
+
+@pytest.mark.parametrize("dtype", [*TYPES.split(), "bfloat16", "float32"])
+def test_each_way_to_move_each_type(dtype, mesh):
+    layouts = [P(), P(("y", "x")), P(None, BOTH)]
+    step = autoshard.parallelize(lambda *xs: list(xs), mesh, in_shardings=P(BOTH), out_shardings=layouts)
+    args = [struct(256, 1024, dtype=dtype)] * 3
+    audit = step.audit(*args)
+    assert counts(step.plan(*args)).keys() >= {"all-gather", "collective-permute"}
+    assert audit.agrees and audit.compiled.bytes_sent == pytest.approx(audit.predicted.bytes_sent)
+
+
+@pytest.mark.parametrize("dtype", ["int8", "int16", "uint32", "bfloat16", "float16", "float32", "complex64"])
+@pytest.mark.parametrize(("layout", "kind"), [(P(), "all-reduce"), (P(BOTH), "reduce-scatter")])
+def test_each_way_to_sum_each_type(dtype, layout, kind, mesh):
+    step = autoshard.parallelize(lambda x: x.sum(0, dtype), mesh, in_shardings=P(BOTH), out_shardings=layout)
+    audit = step.audit(struct(64, 1024, 256, dtype=dtype))
+    assert kind in audit.predicted.counts and audit.compiled.bytes_sent >= 0.99 * audit.predicted.bytes_sent
+
+
+@pytest.mark.only("cuda")
+def test_a_scaled_dot_keeps_its_name(mesh):
+    x, w = struct(256, 512, dtype=jnp.float8_e4m3fn), struct(512, 256, dtype=jnp.float8_e4m3fn)
+    args = x, w, struct(256, 16, dtype=jnp.float8_e8m0fnu), struct(16, 256, dtype=jnp.float8_e8m0fnu)
+    lowered = autoshard.parallelize(test_composite.scaled_dot, mesh).lower(*args)
+    assert '"xla.scaled_dot"' in lowered.as_text() and lowered.compile().memory_analysis()
+
+
+def test_callbacks_take_the_platforms_form_and_no_collectives_channel(mesh, platform):
+    def fn(x):
+        jax.debug.print("{}", x.sum())
+        y = io_callback(np.sin, x, jax.pure_callback(np.cos, x, x @ x), ordered=True)
+        return jax.lax.fori_loop(0, 3, lambda _, y: jax.pure_callback(np.tanh, y, y @ x), y)
+
+    lowered = autoshard.parallelize(fn, mesh, in_shardings=P(BOTH)).lower(struct(128, 128))
+    text = lowered.as_text()
+    channels = re.findall(r"handle = (\d+), type = (\d)", text)
+    assert len({number for number, _ in channels}) == len(channels) > 0
+    assert "cpu_callback" not in text
+    assert text.count("stablehlo.send" if platform == "tpu" else "python_gpu_callback") == 4
+    assert lowered.compile().memory_analysis()
