@@ -34,7 +34,7 @@ $(BIN)/python:
 
 $(VENV)-%/plugin.installed: pyproject.toml
 	$(PYTHON) -m venv $(@D)
-	$(@D)/bin/python -m pip install --quiet --disable-pip-version-check --editable '.[$*]' pytest pytest-xdist $(REQUIRE)
+	$(@D)/bin/python -m pip install --quiet --disable-pip-version-check --editable '.[$*]' pytest pytest-xdist absl-py $(REQUIRE)
 	touch $@
 
 # The stem names an extra of pyproject.toml.

@@ -22,6 +22,7 @@ from autoshard.mesh import DeviceMesh, array_mesh, processes_of
 from autoshard.ops.kernel import Call
 from autoshard.plan import Plan, Tensor, shardings
 from autoshard.program import Program, Trees
+from autoshard.spmd.quirks import options_against_quirks
 from autoshard.spmd.stacking import with_stacked_shards
 
 
@@ -32,6 +33,7 @@ class _Body:
     text: str
     host: compat.HostSide
     kernels: Sequence[Call]
+    runs: bool
     results: Sequence[Any] = ()
 
 
@@ -42,7 +44,7 @@ _shard_p.def_effectful_abstract_eval(lambda *_, body: (body.results, set(body.ho
 
 def _lower_body(ctx: Any, *operands: Any, body: _Body) -> list[Any]:
     results = compat.call_module(ctx, body.text, body.host, operands)
-    expansion.expand(ctx, body.kernels, body.host)
+    expansion.expand(ctx, body.kernels, body.host, body.runs)
     return results
 
 
@@ -65,7 +67,7 @@ def lower_flat(program: Program, plan: Layouts, module: Module) -> Any:
     donated = tuple(i for i, leaf in enumerate(program.arguments) if leaf.donated)
 
     def trace(run: Callable[..., Any], structs: list[Any], outputs: list[Any]) -> Any:
-        return _jit(run, program, plan, out_shardings=outputs, donate_argnums=donated).trace(*structs)
+        return _jit(run, program, plan, module, out_shardings=outputs, donate_argnums=donated).trace(*structs)
 
     return _lower(program, plan, module, trace)
 
@@ -88,7 +90,7 @@ def lower_like_function(program: Program, plan: Plan, module: Module, trees: Tre
             "donate_argnames": [name for name, flags in kwargs.items() if any(jax.tree.leaves(flags))],
         }
         args, kwargs = arrange(structs)
-        return _jit(step, program, plan, **options).trace(*args, **kwargs)
+        return _jit(step, program, plan, module, **options).trace(*args, **kwargs)
 
     return _lower(program, plan, module, trace)
 
@@ -102,11 +104,13 @@ def peak_memory(compiled: Any) -> float | None:
     return float(held + found.temp_size_in_bytes)
 
 
-def _jit(fn: Callable[..., Any], program: Program, plan: Layouts, **options: Any) -> Any:
+def _jit(fn: Callable[..., Any], program: Program, plan: Layouts, module: Module, **options: Any) -> Any:
     fn.__name__ = fn.__qualname__ = program.name
     assert plan.mesh.devices is not None
     device = plan.mesh.devices[0]
-    flags = dict(target_named(platform_of(device)).options) | absent.compiler_options(device)
+    platform = platform_of(device)
+    flags = dict(target_named(platform).options) | absent.compiler_options(device)
+    flags |= options_against_quirks(module.main, platform, plan.mesh.size)
     return jax.jit(fn, keep_unused=True, compiler_options=flags or None, **options)
 
 
@@ -123,6 +127,7 @@ def _lower(program: Program, plan: Layouts, module: Module, trace: Callable[...,
         mlir.write(module, name_text if is_shared else location_text),
         with_aligned_operands(program.host, plan.mesh),
         kernels,
+        bool(processes_of(plan.mesh)),
     )
 
     def on_shards(*shards: Any) -> list[Any]:

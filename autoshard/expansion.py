@@ -38,8 +38,11 @@ def number_kernels(module: Module) -> tuple[Module, list[Call]]:
     return dataclasses.replace(module, main=main), calls
 
 
-def expand(ctx: Any, calls: Sequence[Call], host: compat.HostSide) -> None:
-    """Within the lowering rule that has just merged one device's program into JAX's module."""
+def expand(ctx: Any, calls: Sequence[Call], host: compat.HostSide, runs: bool) -> None:
+    """Within the lowering rule that has just merged one device's program into JAX's module.
+
+    ``runs`` is false for devices that only compile.
+    """
     context = ctx.module_context
     (platform,) = context.platforms
     for callback in host.callbacks if platform != "tpu" else ():
@@ -60,6 +63,8 @@ def expand(ctx: Any, calls: Sequence[Call], host: compat.HostSide) -> None:
         for index, op in {_index_of(op): op for op in callbacks}.items():
             if index >= len(host.callbacks):
                 context.host_callbacks[index] = host.adopt(context.host_callbacks[index], _types(op.results))
+    if not runs and platform != "tpu":  # a compile-only GPU refuses to be handed Python functions
+        context.host_callbacks.clear()
 
 
 def _custom_calls(module: Any) -> list[tuple[Any, str]]:

@@ -131,10 +131,11 @@ def _logical_lines(lines: Iterator[str]) -> Iterator[str]:
     """A computation's instructions. One with a tuple constant or a long string may span several lines."""
     pending: list[str] = []
     for line in lines:
-        if pending and (line == "}" or line.startswith(("  %", "  ROOT %"))):
+        is_end = line == "}" or line.startswith("}, execution_thread=")
+        if pending and (is_end or line.startswith(("  %", "  ROOT %"))):
             yield " ".join(pending)
             pending = []
-        if line == "}":
+        if is_end:
             return
         pending.append(line)
 

@@ -13,7 +13,7 @@ from autoshard.hardware import Target
 from autoshard.hlo.groups import device_groups
 from autoshard.hlo.integers import Scope
 from autoshard.hlo.scatters import Fused, fuse_reductions
-from autoshard.hlo.text import Computation, Instruction, numbers, parse
+from autoshard.hlo.text import Computation, Instruction, Module, numbers, parse
 from autoshard.mesh import DeviceMesh
 from autoshard.ops import record_named
 from autoshard.ops.custom_call import stated_flops
@@ -81,7 +81,7 @@ def read_usage(text: str, mesh: DeviceMesh, peak_memory: float | None = None, *,
             totals["communication"] += times * price.seconds(size)
             totals["sent"] += times * size * price.sent_per_byte
 
-    def visit(computation: Computation, scope: Scope, times: float) -> None:
+    def visit(computation: Computation, scope: Scope, times: float, is_grouped: bool = False) -> None:
         fused = fuse_reductions(computation, scope) if fuse else _fused_on_tpus(computation, mesh.size)
         for instruction in computation.instructions:
             kind = instruction.opcode.removesuffix("-start")
@@ -90,8 +90,10 @@ def read_usage(text: str, mesh: DeviceMesh, peak_memory: float | None = None, *,
                     transfer(instruction, runs_as, times)
             elif instruction.opcode.endswith(("-done", "-update")) and instruction.operands:
                 continue
-            elif kind == "call" or instruction.callees("calls"):
-                visit(module.called(instruction, "calls", "to_apply")[0], scope.inside_call(instruction), times)
+            elif callee := _callee(instruction, module):
+                found = None if is_grouped else re.search(r'"num_groups_in_ragged_dot":"(\d+)', instruction.attributes)
+                share = 1 / max(int(found[1]), 1) if found else 1  # a TPU skips the rows of other groups
+                visit(callee, scope.inside_call(instruction), times * share, is_grouped or bool(found))
             elif kind in _COLLECTIVES:
                 transfer(instruction, Fused(kind, device_groups(instruction, mesh.size)), times)
             elif instruction.opcode == "while":
@@ -109,6 +111,12 @@ def read_usage(text: str, mesh: DeviceMesh, peak_memory: float | None = None, *,
     compute = totals["compute"]
     seconds = compute + totals["communication"]
     return Usage(tidy_counts(counts), totals["sent"], peak_memory, seconds, compute, totals["elements"])
+
+
+def _callee(instruction: Instruction, module: Module) -> Computation | None:
+    """What a call or a fusion runs, or what a TPU hands to its other cores."""
+    attribute = {"call": "to_apply", "call-start": "to_apply", "custom-call-start": "called_computations"}
+    return next(iter(module.called(instruction, "calls", attribute.get(instruction.opcode, "calls"))), None)
 
 
 def _fused_on_tpus(computation: Computation, device_count: int) -> dict[Instruction, Fused | None]:

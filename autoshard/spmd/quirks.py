@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from autoshard import compat
 from autoshard.hardware import Target
-from autoshard.ir import Block, Builder, Op, Type, Value
+from autoshard.ir import Block, Builder, Op, Type, Value, attributes
+from autoshard.ir.builder import combiner_name
 from autoshard.ir.queries import COLLECTIVES
 from autoshard.ir.rewrite import Pattern, rewrite
 
@@ -12,6 +13,14 @@ from autoshard.ir.rewrite import Pattern, rewrite
 def avoid_quirks(main: Block, target: Target) -> None:
     remedies = _EVERYWHERE | _BY_PLATFORM.get(target.platform, {})
     rewrite(main, lambda op, b: remedies[op.name](op, b), remedies)
+
+
+def options_against_quirks(main: Block, platform: str, device_count: int) -> dict[str, str]:
+    """The GPU's compiler makes a scaled dot an op of its own before it partitions, and then cannot partition that."""
+    is_at_risk = platform in ("cuda", "rocm") and device_count > 1
+    if is_at_risk and any(op.name == "composite" and op.attrs["name"] == '"xla.scaled_dot"' for op in main.walk()):
+        return {"xla_disable_hlo_passes": "composite-rewriter"}
+    return {}
 
 
 def _wide_multiply(op: Op, b: Builder) -> list[Value] | None:
@@ -43,14 +52,33 @@ def _as_bytes(op: Op, b: Builder) -> list[Value] | None:
     x, type = op.operands[0], op.results[0].type
     bits, each = f"ui{type.itemsize * 8:.0f}", int(1 / type.itemsize)
     x = b.value("bitcast_convert", [x], x.type.with_dtype(bits))
-    if each == 2 and type.rank and x.shape[-1] % each == type.shape[-1] % each == 0:
+    if each == 1:
+        (x,) = b.add(op.name, [x], [type.with_dtype(bits)], op.attrs)
+    elif each == 2 and type.rank and x.shape[-1] % each == type.shape[-1] % each == 0:
         pairs = [(*shape[:-1], shape[-1] // each) for shape in (x.shape, type.shape)]
         packed = b.value("bitcast_convert", [b.reshape(x, (*pairs[0], each))], Type(pairs[0], "ui8"))
         (sent,) = b.add(op.name, [packed], [Type(pairs[1], "ui8")], op.attrs)
         x = b.reshape(b.value("bitcast_convert", [sent], Type((*pairs[1], each), bits)), type.shape)
     else:
-        x = b.convert(b.add(op.name, [b.convert(x, "ui8")], [type.with_dtype("ui8")], op.attrs)[0], bits)
+        # The barriers keep XLA from moving the conversions to the other side of the collective.
+        (sent,) = b.add(op.name, [_barrier(b, b.convert(x, "ui8"))], [type.with_dtype("ui8")], op.attrs)
+        x = b.convert(_barrier(b, sent), bits)
     return [b.value("bitcast_convert", [x], type)]
+
+
+def _exchanged_terms(op: Op, b: Builder) -> list[Value] | None:
+    """A TPU has no reduce-scatter of complex numbers or of float64. Each device is sent its terms, and adds them."""
+    x, type = op.operands[0], op.results[0].type
+    if len(op.operands) > 1 or not (type.is_complex or type.dtype == "f64") or combiner_name(op.regions[0]) != "add":
+        return None
+    dim = attributes.integer(op.attrs["scatter_dimension"])
+    count = x.shape[dim] // max(type.shape[dim], 1)
+    terms = b.reshape(x, (*type.shape[:dim], count, *type.shape[dim:]))
+    attrs = {name: op.attrs[name] for name in ("replica_groups", "channel_handle")}
+    attrs |= dict.fromkeys(("split_dimension", "concat_dimension"), attributes.i64(dim))
+    terms = b.value("all_to_all", [terms], terms.type, split_count=attributes.i64(count), **attrs)
+    nothing = b.full(-0.0, type.with_shape(()))
+    return b.add("reduce", [terms, nothing], [type], {"dimensions": attributes.array([dim])}, op.regions)
 
 
 def _row_major_fft(op: Op, b: Builder) -> list[Value] | None:
@@ -62,14 +90,17 @@ def _row_major_fft(op: Op, b: Builder) -> list[Value] | None:
 
 
 def _row_major(b: Builder, x: Value) -> Value:
-    flat = b.reshape(x, [x.type.size])
-    return b.reshape(b.value("optimization_barrier", [flat], flat.type), x.shape)
+    return b.reshape(_barrier(b, b.reshape(x, [x.type.size])), x.shape)
+
+
+def _barrier(b: Builder, x: Value) -> Value:
+    return b.value("optimization_barrier", [x], x.type)
 
 
 _EVERYWHERE: dict[str, Pattern] = {"chlo.mulhi": _wide_multiply}
 _BY_PLATFORM: dict[str, dict[str, Pattern]] = {
     "cpu": dict.fromkeys(COLLECTIVES, _whole_bytes) | {"fft": _row_major_fft},
-    "tpu": dict.fromkeys(COLLECTIVES, _whole_bytes),
+    "tpu": dict.fromkeys(COLLECTIVES, _whole_bytes) | {"reduce_scatter": _exchanged_terms},
     "cuda": dict.fromkeys(COLLECTIVES, _nccl_types),
     "rocm": dict.fromkeys(COLLECTIVES, _nccl_types),
 }

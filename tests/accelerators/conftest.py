@@ -21,5 +21,5 @@ def platform(request):
 def mesh(platform):
     """Four chips that are said to be slow, so that even small programs are worth splitting."""
     chips = autoshard.DeviceMesh((2, 2), hardware={"cuda": "h100", "tpu": "tpu-v5e"}[platform], devices="absent")
-    slow = dataclasses.replace(chips.hardware, flops=1e8, memory_bandwidth=1e8, latency=1e-9)
+    slow = dataclasses.replace(chips.hardware, flops=1e8, memory_bandwidth=1e8, bandwidth=1e9, latency=1e-9)
     return autoshard.DeviceMesh((2, 2), hardware=slow, devices="absent")

@@ -50,6 +50,7 @@ def test_compile_only_devices_are_detected_follow_a_laptops_plan_and_refuse_to_r
 
 
 def test_an_audit_counts_the_collectives_of_the_final_program(mesh):
+    mesh = DeviceMesh(mesh.shape, hardware=mesh.hardware.name, devices="absent")
     step = autoshard.parallelize(lambda xs: [x.sum(0) for x in xs], mesh, in_shardings=P(("x", "y")), out_shardings=P())
     args = [struct(64, 128 * n) for n in range(1, 7)]
     audit, text = step.audit(args), step.lower(args).compile().as_text()
@@ -72,7 +73,7 @@ def test_a_program_that_the_compiler_refuses_is_planned_again(platform, monkeypa
         return jax.lax.optimization_barrier(jnp.outer(x, x))[::512].sum(0)
 
     fast = autoshard.Hardware(
-        flops=1e30, memory_bandwidth=1e30, memory=16e9, bandwidth=1, latency=1, name="tpu-v5e", platform="tpu"
+        flops=1e30, memory_bandwidth=1e30, memory=16e9, bandwidth=1e12, latency=1, name="tpu-v5e", platform="tpu"
     )
     step = autoshard.parallelize(
         fn, DeviceMesh(4, hardware=fast, devices="absent"), in_shardings=P(), out_shardings=P()
@@ -104,7 +105,6 @@ def test_arrays_are_as_large_as_predicted(mesh, platform, shape):
 
 def test_a_ragged_dot_is_as_much_arithmetic_as_predicted(mesh):
     args = struct(4096, 512, dtype=jnp.bfloat16), struct(16, 512, 512, dtype=jnp.bfloat16), struct(16, dtype="int32")
-    step = autoshard.parallelize(jax.lax.ragged_dot, DeviceMesh(1, hardware=mesh.hardware, devices="absent"))
-    text = step.lower(*args).compile().as_text()
-    assert ("tpu_custom_call" in text) == TARGETS[mesh.hardware.platform].groups_ragged_dots
-    assert "tpu_custom_call" in text or step.audit(*args).compiled.compute_time > 16 * 2 * 4096 * 512**2 / 1e8
+    step = autoshard.parallelize(jax.lax.ragged_dot, DeviceMesh((1, 1), hardware=mesh.hardware, devices="absent"))
+    audit = step.audit(*args)
+    assert audit.compiled.compute_time == pytest.approx(audit.predicted.compute_time, rel=0.5)

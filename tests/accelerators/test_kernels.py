@@ -20,10 +20,10 @@ def gradient(attend):
     return jax.grad(lambda *arrays: jnp.sum(attend(*arrays).astype(jnp.float32) ** 2), (0, 1, 2))
 
 
-def audited(fn, args, mesh, **options):
+def audited(fn, args, mesh, tolerance=0.35, **options):
     step = autoshard.parallelize(fn, mesh, **options)
     audit = step.audit(*args)
-    assert audit.agrees and audit.compiled.compute_time == pytest.approx(audit.predicted.compute_time, rel=0.35)
+    assert audit.agrees and audit.compiled.compute_time == pytest.approx(audit.predicted.compute_time, rel=tolerance)
     return kernel_shapes(step.plan(*args))
 
 
@@ -32,10 +32,9 @@ def audited(fn, args, mesh, **options):
     ("shape", "shard"), [((2, 2, 256, 128), (1, 1, 256, 128)), ((1, 1, 512, 128), (1, 1, 128, 128))]
 )
 def test_flash_attention(shape, shard, mesh):
-    assert (
-        audited(gradient(functools.partial(flash.flash_attention, causal=True)), [BF16(*shape)] * 3, mesh)
-        == [shard] * 3
-    )
+    """Split by causal rows, a plan prices the device with the most work, and an audit the mean one."""
+    fn = gradient(functools.partial(flash.flash_attention, causal=True))
+    assert audited(fn, [BF16(*shape)] * 3, mesh, tolerance=0.35 if shard[2] == shape[2] else 0.5) == [shard] * 3
 
 
 @pytest.mark.only("tpu")

@@ -42,7 +42,7 @@ def pipelined(x, out):
 
 
 def attention(q):
-    return attention_mgpu.attention(q, q[:, :, ::2], q[:, :, 1::2], attention_mgpu.TuningConfig(64, 64, 2, causal=True))
+    return attention_mgpu.attention(q, q[:, :, ::2], q[:, :, 1::2], attention_mgpu.TuningConfig(64, 64, 2))
 
 
 def plan_of(fn, x):

@@ -194,3 +194,11 @@ def test_a_start_out_of_range_is_clamped_before_the_slice_is_cut():
 
     ins, outs = (jax.P(), jax.P(), jax.P("x")), (jax.P("y"), jax.P("x", "y"))
     check(fn, normal(24, 3), 20, np.array([30, 18]), in_shardings=ins, out_shardings=outs)
+
+
+def test_complex_sums_are_scattered_as_a_tpu_can(monkeypatch):
+    monkeypatch.setitem(quirks._BY_PLATFORM, "cpu", quirks._BY_PLATFORM["tpu"])
+    x, axes = normal(64, 3, 16) * (1 + 2j), ("y", "x")
+    mesh = eager_mesh(2, 4, memory_bandwidth=1e15)
+    plan = check(lambda x: x.sum(0), x, mesh=mesh, in_shardings=jax.P(axes), out_shardings=jax.P(None, axes))
+    assert {c.kind for c in plan.collectives} == {"all-to-all"} and plan.bytes_sent < 2 * x[0].nbytes
