@@ -10,6 +10,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.experimental import pallas as pl
+
+import autoshard
 
 SIZES = (1, 2, 3, 4, 5, 6, 8, 8, 12, 12, 24, 24)
 MESHES = ((2,), (3,), (8,), (2, 2), (2, 3), (3, 2), (2, 4), (4, 2), (1, 8), (2, 2, 2), (2, 1, 3))
@@ -195,6 +198,28 @@ class _Writer:
             shards = _small(x).reshape(self.mesh.shape[name], -1)
             return jax.vmap(on_shard, axis_name=name)(shards).reshape(x.shape)
         return jax.shard_map(on_shard, mesh=self.mesh, in_specs=jax.P(name), out_specs=jax.P(name))(_small(x))
+
+    def op_splittable(self, x):
+        weights = self.fresh((x.shape[-1], self.rng.choice(SIZES)))
+        kernel = autoshard.splittable(lambda x, w: (x * x) @ jnp.abs(w + 3), "... i, i j -> ... j")
+        return self.with_pullback(kernel, _small(x), weights)
+
+    def op_pallas(self, x):
+        block = [self.rng.choice([n for n in range(1, size + 1) if size % n == 0]) for size in x.shape]
+        grid, dim = [size // n for size, n in zip(x.shape, block)], self.dim(x)
+        own = pl.BlockSpec(block, lambda *ids: ids)
+        other = pl.BlockSpec(block, lambda *ids: tuple(grid[d] - 1 - i if d == dim else i for d, i in enumerate(ids)))
+
+        def kernel(x, y, out):
+            out[...] = x[...] - y[...] + pl.program_id(x.ndim - 1)
+
+        specs = {"in_specs": [own, self.rng.choice([own, other])], "out_specs": own}
+        call = pl.pallas_call(kernel, jax.ShapeDtypeStruct(x.shape, x.dtype), grid=tuple(grid), interpret=True, **specs)
+        return call(x, self.like(x))
+
+    def op_composite(self, x):
+        dim = self.dim(x)
+        return lax.composite(lambda x, y: x * y + x.max(dim, keepdims=True), "fuzz.op")(_small(x), _small(self.like(x)))
 
     def op_branch(self, x):
         if self.depth > 1:

@@ -20,6 +20,7 @@ def check_seed(seed, solved):
     assert_same(got, jax.jit(functools.partial(fn, annotated=False))(*args), rtol=0, atol=0)
 
 
+@pytest.mark.filterwarnings("ignore:.*splittable")
 @pytest.mark.parametrize("solved", [True, False], ids=["solved", "random plans"])
 def test_random_programs_on_random_meshes(solved, thorough):
     for seed in range(solved, 400 if thorough else 12, 2):

@@ -40,7 +40,7 @@ class _Gpu(NamedTuple):
     memory: int
 
 
-_FLAT = ((1, 1), (2, 2), (2, 4), (4, 4), (4, 8), (8, 8), (8, 16), (16, 16))
+_FLAT = ((2, 2), (2, 4), (4, 4), (4, 8), (8, 8), (8, 16), (16, 16))
 _CUBES = sorted(((a, b, c) for c in range(4, 33, 4) for b in range(4, c + 1, 4) for a in range(4, b + 1, 4)), key=max)
 _SOLID = ((2, 2, 1), (2, 2, 2), (2, 2, 4), (2, 4, 4), *sorted(_CUBES, key=math.prod))
 _TPUS = {
