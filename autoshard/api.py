@@ -192,9 +192,12 @@ class Parallelized:
 
         call = self._parameters.flatten(tuple(args), dict(kwargs or {}))
         compilation, _ = self._find(call)
-        mesh = for_own_devices(self.mesh) if self.mesh.devices is None or stands_in(self.mesh) else self.mesh
-        if compilation.planner.program.kernels or target_of(mesh).platform != target_of(self.mesh).platform:
-            compilation, _ = self._find(call, _Imitation(compilation, mesh, splits_kernels=False))
+        own = for_own_devices(self.mesh) if self.mesh.devices is None or stands_in(self.mesh) else self.mesh
+        if compilation.planner.program.kernels or target_of(own).platform != target_of(self.mesh).platform:
+            try:
+                compilation, _ = self._find(call, _Imitation(compilation, own, splits_kernels=False))
+            except (ValueError, NotImplementedError):  # only the accelerator has its kernels
+                compilation, _ = self._find(call, _Imitation(compilation, self.mesh, splits_kernels=False))
         snapshot.write(path, compilation.planner.program, compilation.plan, call.leaves if include_args else None)
 
     def release(self) -> None:
@@ -251,7 +254,7 @@ class Parallelized:
 
     def _find(self, call: Call, imitation: _Imitation | None = None) -> tuple[Compilation, _Variant]:
         """Traces and plans, unless this signature has been seen and its compilation is still cached."""
-        signature = self._signature(call), imitation and imitation.splits_kernels
+        signature = self._signature(call), imitation and (imitation.splits_kernels, target_of(imitation.mesh).platform)
         variant = self._variants.get(signature)
         if variant is not None and (compilation := CACHE.peek(variant.key)) is not None:
             return compilation, variant

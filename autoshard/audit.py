@@ -28,6 +28,8 @@ class Audit:
     predicted: Usage
     compiled: Usage
     stages: dict[int, Audit] = dataclasses.field(default_factory=dict)
+    #: Whether both sides are of the program for devices that only stand in for the hardware.
+    is_imitation: bool = False
 
     @property
     def agrees(self) -> bool:
@@ -50,7 +52,11 @@ class Audit:
             pair = (stage.predicted, stage.compiled)
             rows.append((f"stage {number}: bytes sent", *(format_bytes(side.bytes_sent) for side in pair)))
         verdict = "send what was planned" if self.agrees else "DIFFER from the planned ones"
-        return "\n".join([*("{:<20} {:>10} {:>10}".format(*row) for row in rows), f"XLA's collectives {verdict}."])
+        lines = [*("{:<20} {:>10} {:>10}".format(*row) for row in rows), f"XLA's collectives {verdict}."]
+        return "\n".join(
+            lines
+            + ['These devices only stand in. For the hardware\'s compiler, pass devices="absent".'] * self.is_imitation
+        )
 
 
 def audit(plan: Plan, lowered: Any) -> Audit:

@@ -202,13 +202,13 @@ def abstract_tpu(kind: str, cores: int) -> Any:
 
 
 def current_settings() -> Callable[[], Any]:
-    """Makes contexts in which a function is traced as it would be now, but outside any mesh."""
+    """Makes contexts in which a function is traced as it would be now."""
     values = {setting: setting.value for setting in (getattr(config, name) for name in _SETTINGS.split())}
-    device = jax.sharding.get_abstract_mesh().abstract_device
+    mesh = jax.sharding.get_abstract_mesh()
 
     @contextlib.contextmanager
     def restored() -> Iterator[None]:
-        with contextlib.ExitStack() as stack, without_mesh(device):
+        with contextlib.ExitStack() as stack, jax.sharding.use_abstract_mesh(mesh):
             for setting, value in values.items():
                 stack.enter_context(setting(value))
             yield
@@ -227,7 +227,7 @@ def written_refs(jaxpr: Any) -> list[Any]:
 
 
 def fills_ref(swap: Any) -> bool:
-    """Whether a ``swap`` equation writes all of its ref, and drops what was there."""
+    """Whether a ``swap`` equation writes all of its ref."""
     ref, value, *indices = (atom.aval for atom in swap.invars)
     return value.size == ref.size and not any(index.shape for index in indices)
 

@@ -59,6 +59,8 @@ class Compilation:
         self.plan = self._shared(key, self._find_plan)
         if not imitates:
             warn_of_whole_kernels(self.plan)
+        if planner.program.remark:
+            warnings.warn(f"{planner.program.name}: {planner.program.remark}.", stacklevel=2)
 
     def _find_plan(self) -> Plan:
         """From the user, from an earlier process, or from the solver."""
@@ -106,7 +108,7 @@ class Compilation:
             return audit_stages(plan) if plan.parts else audit(plan, self.lower()), None
 
         with self._lock:
-            return self._within_limit(attempt)
+            return dataclasses.replace(self._within_limit(attempt), is_imitation=self._imitates)
 
     def _compile(self) -> tuple[Any, float | None]:
         """The executable, and the memory that XLA says it needs."""

@@ -17,7 +17,7 @@ from autoshard.hardware import absent
 from autoshard.hardware.target import platform_of, target_named
 from autoshard.ir import Module, mlir
 from autoshard.ir.locations import location_text, name_text
-from autoshard.kernels.lowering import tagging_rules
+from autoshard.kernels.lowering import final_rules
 from autoshard.mesh import DeviceMesh, array_mesh, processes_of
 from autoshard.ops.kernel import Call
 from autoshard.plan import Plan, Tensor, shardings
@@ -151,6 +151,6 @@ def _lower(program: Program, plan: Layouts, module: Module, trace: Callable[...,
     structs = [leaf.struct(sharding) for leaf, sharding in zip(program.arguments, shardings(plan.arguments, plan.mesh))]
     try:
         with jax.set_mesh(mesh), compat.most_frames(0 if is_shared else None):
-            return compat.lower_on_devices(trace(run, structs, shardings(plan.results, plan.mesh)), tagging_rules())
+            return compat.lower_on_devices(trace(run, structs, shardings(plan.results, plan.mesh)), final_rules())
     finally:
         body.text, body.host, body.kernels = "", compat.HostSide(), ()

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import jax
@@ -13,6 +14,7 @@ from jax.extend.mlir import ir
 from jax.interpreters import mlir
 
 from autoshard import compat
+from autoshard.errors import AutoshardError
 from autoshard.ir import Module, attributes
 from autoshard.ir.dtypes import dtype_named
 from autoshard.kernels.base import shard_types
@@ -53,7 +55,8 @@ def expand(ctx: Any, calls: Sequence[Call], host: compat.HostSide, runs: bool) -
         with ir.InsertionPoint(op), op.location:
             if target == kernel_op.TARGET:
                 number = op.attributes[kernel_op.NUMBER].value
-                _replace(op, _kernel(ctx, op, calls[number], number, traced))
+                with _naming(calls[number].kernel.name, platform):
+                    _replace(op, _kernel(ctx, op, calls[number], number, traced))
             elif _CALLBACK.fullmatch(target) and platform == "tpu":
                 _replace(op, _tpu_callback(ctx, op, host.callbacks[_index_of(op)]))
             elif _CALLBACK.fullmatch(target) and platform != "cpu":
@@ -65,6 +68,19 @@ def expand(ctx: Any, calls: Sequence[Call], host: compat.HostSide, runs: bool) -
                 context.host_callbacks[index] = host.adopt(context.host_callbacks[index], _types(op.results))
     if not runs and platform != "tpu":  # a compile-only GPU refuses to be handed Python functions
         context.host_callbacks.clear()
+
+
+@contextlib.contextmanager
+def _naming(kernel: str, platform: str) -> Iterator[None]:
+    try:
+        yield
+    except jax.errors.UnexpectedTracerError as error:
+        raise AutoshardError(
+            f"{kernel}, or its derivative, reads a traced array that is not among its arguments. Pass it as one."
+        ) from error
+    except (ValueError, NotImplementedError) as error:
+        remedy = ' To compile for a cluster that is not here, give DeviceMesh devices="absent".' * (platform == "cpu")
+        raise AutoshardError(f"{kernel} cannot be lowered for {platform}: {str(error).rstrip('.')}.{remedy}") from error
 
 
 def _custom_calls(module: Any) -> list[tuple[Any, str]]:
@@ -86,12 +102,17 @@ def _replace(op: Any, values: Sequence[Any]) -> None:
 
 
 def _kernel(ctx: Any, op: Any, call: Call, number: int, traced: dict[int, Any]) -> Sequence[Any]:
-    """Equal calls share a trace, and JAX then lowers their kernel once."""
-    if number not in traced:
-        operands, _ = shard_types(call.kernel, call.shard)
-        traced[number] = jax.make_jaxpr(lambda *shards: list(call.kernel.run(call.shard, *shards)))(*operands)
-    own = _context(ctx, traced[number].in_avals, traced[number].out_avals)
-    return mlir.lower_fun(jaxpr_as_fun(traced[number]), multiple_results=True)(own, *op.operands)
+    """Equal calls share a trace, and JAX then lowers their kernel once.
+
+    The types in a kernel name the mesh that it was first traced under, if any, and would clash with our manual one.
+    """
+    device, keeps_mesh = jax.sharding.get_abstract_mesh().abstract_device, call.shard and call.kernel.communicates
+    with contextlib.nullcontext() if keeps_mesh else compat.without_mesh(device):
+        if number not in traced:
+            operands, _ = shard_types(call.kernel, call.shard)
+            traced[number] = jax.make_jaxpr(lambda *shards: list(call.kernel.run(call.shard, *shards)))(*operands)
+        own = _context(ctx, traced[number].in_avals, traced[number].out_avals)
+        return mlir.lower_fun(jaxpr_as_fun(traced[number]), multiple_results=True)(own, *op.operands)
 
 
 def _tpu_callback(ctx: Any, op: Any, callback: Any) -> Sequence[Any]:

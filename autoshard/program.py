@@ -67,6 +67,8 @@ class Program:
     #: What the module's kernel calls stand for, and whether anything in it is other than JAX's own lowering.
     kernels: Sequence[Kernel] = ()
     has_kernels: bool = False
+    #: Why it was lowered for another target than the mesh's, if it was.
+    remark: str = ""
 
     @property
     def toolchain(self) -> str:
@@ -181,10 +183,12 @@ def _lower(traced: Any, mesh: DeviceMesh, rules: Sequence[Any], splits_kernels: 
     target = target_of(mesh)
     try:
         return lower(target)
-    except (NotImplementedError, ValueError, RuntimeError):
+    except (NotImplementedError, ValueError, RuntimeError) as error:
         if target.platform != "cpu" and (mesh.devices is None or stands_in(mesh)):
             with contextlib.suppress(NotImplementedError, ValueError, RuntimeError):
-                return lower(TARGETS["cpu"])
+                cause = str(error).partition("\n")[0]
+                remark = f"JAX cannot lower the function for {target.platform} here ({cause}), so the CPU's is planned"
+                return lower(TARGETS["cpu"]) | {"remark": remark}
         raise
 
 

@@ -39,7 +39,12 @@ def summarise(program: Program, search: Search, limit: float) -> Plan:
         results=_tensors(search, program.results, space.results[tokens:]),
         collectives=_collectives(search, source),
         notes=tuple(
-            dict.fromkeys([*_general_notes(program, search), *(Note(source(op), text) for op, text in _notes(search))])
+            dict.fromkeys(
+                [
+                    *[Note("", program.remark)] * bool(program.remark),
+                    *(Note(source(op), text) for op, text in _notes(search)),
+                ]
+            )
         ),
         compute_time=search.tally.compute_seconds,
         memory=tuple(float(part.max()) for part in np.array_split(memory, min(len(memory), _MEMORY_POINTS))),
@@ -101,11 +106,6 @@ def _accumulated(search: Search) -> set[Value]:
         if not values.isdisjoint(op.operands):
             values.add(op.result)
     return values
-
-
-def _general_notes(program: Program, search: Search) -> Iterator[Note]:
-    if (platform := search.folded.space.costs.target.platform) != program.target.platform:
-        yield Note("", f"JAX cannot lower the function for {platform} here, so this plans its form for the CPU")
 
 
 def warn_of_whole_kernels(plan: Plan) -> None:

@@ -6,6 +6,7 @@ Plans are for modelled H100s. They are compiled for simulated CPU devices, and n
 if a program needs more than its limit.
 """
 
+import dataclasses
 import sys
 
 import jax
@@ -32,7 +33,8 @@ LIMITS = [80e9, 20e9, 16e9, 12e9, 9e9, 6e9]
 
 def compile_plan(model, shape, limit=None):
     """The plan, and the bytes per device that XLA says it needs."""
-    mesh = autoshard.DeviceMesh(shape, hardware="h100")
+    figures = autoshard.DeviceMesh(shape, hardware="h100").hardware
+    mesh = autoshard.DeviceMesh(shape, hardware=dataclasses.replace(figures, platform="cpu"))
     step = autoshard.parallelize(model.step, mesh, donate_argnums=0, memory_limit=limit)
     return step.plan(*model.args), step.audit(*model.args).compiled.peak_memory
 

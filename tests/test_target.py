@@ -86,7 +86,8 @@ def test_what_only_the_cpu_has_is_planned_in_that_form():
     negate = Primitive("negate_on_cpu")
     negate.def_abstract_eval(lambda x: x)
     mlir.register_lowering(negate, mlir.lower_fun(jnp.negative, multiple_results=False), "cpu")
-    plan = check(negate.bind, X, mesh=DeviceMesh(8, hardware="h100"))
+    with pytest.warns(UserWarning, match="cannot lower the function for cuda.*negate_on_cpu"):
+        plan = check(negate.bind, X, mesh=DeviceMesh(8, hardware="h100"))
     assert "cannot lower the function for cuda" in plan.notes[0].text
 
 

@@ -21,8 +21,10 @@ Lower = Callable[[Callable[..., Any], Sequence[Any]], Module]
 class Equation(Kernel):
     """A kernel that is one primitive, which is bound again on shards."""
 
-    def __init__(self, primitive: Any, operands: Sequence[Any], results: Sequence[Any], params: dict[str, Any]) -> None:
-        self.primitive, self.operands, self.results, self.params = primitive, operands, results, params
+    def __init__(self, ctx: Any, params: dict[str, Any], axis_names: Sequence[str] = ()) -> None:
+        """``ctx`` is that of the equation's lowering rule."""
+        self.primitive, self.operands, self.results, self.params = ctx.primitive, ctx.avals_in, ctx.avals_out, params
+        self.platform, self.axis_names = ctx.module_context.platforms[0], axis_names
 
     def flops(self, split: Split | None) -> float:
         """Of the busiest device."""

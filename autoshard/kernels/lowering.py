@@ -59,10 +59,7 @@ class Lowering:
         self.has_kernels = True
         if not _can_wait(ctx, params):
             return _tagged(ctx, *operands, **params)
-        kernel = _EQUATIONS[ctx.primitive.name](ctx.primitive, ctx.avals_in, ctx.avals_out, params)
-        if isinstance(kernel, pallas.PallasCall):
-            kernel.prefetches = self._target.platform == "tpu" or bool(params["interpret"])
-        return self._stand_in(ctx, operands, kernel)
+        return self._stand_in(ctx, operands, _EQUATIONS[ctx.primitive.name](ctx, params, tuple(self._axes or ())))
 
     def _splittable(self, ctx: Any, *operands: Any, function: Any) -> Any:
         if compat.is_manual(ctx):
@@ -92,16 +89,21 @@ class Lowering:
         inner = Lowering(self._target, self._axes)
         with compat.with_shardy(), compat.without_mesh(), jax.enable_x64(self._is_wide):
             traced = jax.jit(lambda *arrays: fn(*arrays), keep_unused=True).trace(*map(struct, types))
-            lowered, _ = compat.lower(traced, self._target.platform, inner.rules())
+            lowered, _ = compat.lower(traced, self._target.platform, inner.rules() + _unconstrained())
         module = mlir.read(compat.stablehlo(lowered))
         kernel_op.attach(module, inner.kernels, self._target)
         passes.inline_calls(module)
         return module
 
 
-def tagging_rules() -> Rules:
-    """For the final lowering, so that an audit finds each kernel's FLOPs in the compiled program."""
-    return [(primitive, _tagged) for primitive in compat.primitives_named(_EQUATIONS)]
+def final_rules() -> Rules:
+    """For the lowering on shards. An audit finds each kernel's FLOPs in the compiled program."""
+    return [(primitive, _tagged) for primitive in compat.primitives_named(_EQUATIONS)] + _unconstrained()
+
+
+def _unconstrained() -> Rules:
+    """Inside a kernel, a sharding constraint has nothing left to split."""
+    return [(primitive, lambda ctx, x, **_: [x]) for primitive in compat.primitives_named(["sharding_constraint"])]
 
 
 def _can_wait(ctx: Any, params: dict[str, Any]) -> bool:
@@ -119,7 +121,7 @@ def _tagged(ctx: Any, *operands: Any, **params: Any) -> Any:
     while getattr(call, "name", "") in ("stablehlo.transpose", "stablehlo.reshape"):
         call = call.operands[0].owner
     if getattr(call, "name", "") == "stablehlo.custom_call":
-        flops = _EQUATIONS[ctx.primitive.name](ctx.primitive, ctx.avals_in, ctx.avals_out, params).flops(None)
+        flops = _EQUATIONS[ctx.primitive.name](ctx, params).flops(None)
         hints = {hint.name: hint.attr for hint in call.attributes[_HINTS]} if _HINTS in call.attributes else {}
         call.attributes[_HINTS] = ir.DictAttr.get(hints | {FLOPS: ir.StringAttr.get(f"{flops:.0f}")})
     return results

@@ -37,7 +37,7 @@ _ACCESSES = {
 class MosaicGpuKernel(Equation):
     """Factor d is dimension d of the grid. Arrays are numbered as the kernel's refs are: inputs, then outputs."""
 
-    obstacle = "no dimension of its grid only picks blocks, and can be split over this mesh"
+    obstacle = "its grid has no dimension that only picks blocks and that this mesh divides"
 
     def __init__(self, *equation: Any) -> None:
         super().__init__(*equation)

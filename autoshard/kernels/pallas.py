@@ -14,7 +14,6 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
 from autoshard import compat
 from autoshard.kernels import scalars
@@ -40,7 +39,7 @@ class _Cut:
 class PallasCall(Equation):
     """Factor d is dimension d of the grid. Arrays are numbered as block mappings are: inputs, then outputs."""
 
-    obstacle = "no dimension of its grid only picks blocks, and can be split over this mesh"
+    obstacle = "its grid has no dimension that only picks blocks and that this mesh divides"
 
     def __init__(self, *equation: Any) -> None:
         super().__init__(*equation)
@@ -50,8 +49,11 @@ class PallasCall(Equation):
         self._visible = [dim for dim in range(len(self._grid)) if dim not in self._mapping.vmapped_dims]
         self._unblocked = self._mapping.num_dynamic_grid_bounds + self._mapping.num_index_operands
         self.name = f"Pallas kernel {self.params.get('name') or self._body.debug_info.func_name}"
-        #: Only TPUs, and the interpreter, have scalar operands that index maps can read.
-        self.prefetches = True
+
+    @property
+    def prefetches(self) -> bool:
+        """Only TPUs, and the interpreter, have scalar operands that index maps can read."""
+        return self.platform == "tpu" or bool(self.params["interpret"])
 
     # What can be split
 
@@ -134,6 +136,7 @@ class PallasCall(Equation):
         steps = [None if size is None else range(size) for size in self._grid[:factor]]
         steps += [range(0, self._grid[factor] or 0, step), *[range(1)] * (len(self._grid) - factor - 1)]
         misread: list[int] = []
+        read = scalars.variables_read(self._body)
 
         def visit(eqn: Any, inputs: list[Known]) -> list[Known] | None:
             name, touched = eqn.primitive.name, stale.intersection(each.ref for each in inputs)
@@ -141,7 +144,7 @@ class PallasCall(Equation):
                 return scalars.follow(eqn.params["branches"][int(inputs[0].values.item())], inputs[1:], visit)
             if touched and name == "jit":
                 return scalars.follow(eqn.params["jaxpr"], inputs, visit)
-            if touched and name == "swap" and compat.fills_ref(eqn):
+            if touched and name == "swap" and compat.fills_ref(eqn) and eqn.outvars[0] not in read:
                 stale.difference_update(touched)
             else:
                 misread.extend(touched)
@@ -199,8 +202,8 @@ class PallasCall(Equation):
         }
         if not any(cut.is_read or cut.is_mapped for cut in cuts.values()):
             return self.primitive.bind(*shards, **params)
-        names = np.array(jax.sharding.get_abstract_mesh().axis_names)
-        places = {dim: jax.lax.axis_index(tuple(names[list(split.grid.mesh_axes(split.axes(dim)))])) for dim in cuts}
+        names = {dim: tuple(self.axis_names[axis] for axis in split.grid.mesh_axes(split.axes(dim))) for dim in cuts}
+        places = {dim: jax.lax.axis_index(names[dim]) for dim in cuts}
         starts = jnp.stack([jnp.int32(places[dim] * grid[dim] if dim in cuts else 0) for dim in range(len(grid))])
         # As the last scalar operand, or else as the first blocked one: the same place, either way.
         shards = (*shards[: self._unblocked], starts, *shards[self._unblocked :])

@@ -38,6 +38,8 @@ class _Answer(NamedTuple):
 
 
 class Partitioned(Kernel):
+    communicates = True
+
     def __init__(self, params: dict[str, Any], shardy: Any, axis_names: Sequence[str], lower: Lower) -> None:
         self._params, self._names, self._lower = params, tuple(axis_names), lower
         self.operands, self.results = params["call"].in_avals, params["call"].out_avals

@@ -137,6 +137,14 @@ def equations(jaxpr: Any) -> Iterator[Any]:
             yield from equations(inner)
 
 
+def variables_read(jaxpr: Any) -> set[Any]:
+    """At every depth."""
+    eqns = list(equations(jaxpr))
+    atoms = [atom for eqn in eqns for atom in eqn.invars]
+    atoms += [atom for eqn in eqns for inner in inner_jaxprs(eqn.params) for atom in opened(inner).outvars]
+    return {atom for atom in atoms if not isinstance(atom, Literal)}
+
+
 def count_flops(jaxpr: Any, of_branches: Callable[[list[float]], float] = np.mean) -> float:
     """Of the matrix multiplies in one step. A loop of unknown length counts once."""
     total = 0.0

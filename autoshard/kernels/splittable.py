@@ -6,7 +6,6 @@ import functools
 import inspect
 import math
 import numbers
-import weakref
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
@@ -19,7 +18,9 @@ from autoshard.errors import AutoshardError
 from autoshard.hardware import Target
 from autoshard.ir import Block
 from autoshard.kernels.base import Lower, kernel_work, shard_types, struct
-from autoshard.kernels.functions import Backward, Batched, Forward, Function, Given, Tangent
+from autoshard.kernels.derivatives import Backward, Forward, Tangent
+from autoshard.kernels.functions import Batched, Function, Given
+from autoshard.kernels.retracing import frozen
 from autoshard.kernels.signature import Signature
 from autoshard.ops import Work
 from autoshard.ops.kernel import Kernel, Split
@@ -49,7 +50,6 @@ def splittable(
         option, value = ("flops", flops) if callable(fn) else ("fn", fn)
         raise AutoshardError(f"splittable: {option} must be a function, but got {value!r}.")
     signature, name = Signature(rule, whole), getattr(getattr(fn, "func", fn), "__name__", type(fn).__name__)
-    earlier: weakref.WeakValueDictionary[Any, Given] = weakref.WeakValueDictionary()
 
     @functools.wraps(fn, updated=())
     def kernel(*args: Any, **kwargs: Any) -> Any:
@@ -57,11 +57,13 @@ def splittable(
         if not device_count.value or mesh.manual_axes or mesh.explicit_axes:
             return fn(*args, **kwargs)
         arrays, tree = jax.tree.flatten(args)
-        types, trees = [_type_of(x, name) for x in arrays], []
+        now = functools.partial(fn, **kwargs)
+        types, later = [_type_of(x, name) for x in arrays], frozen(now)
+        trees: list[Any] = []
 
         def flat(*values: Any) -> list[Any]:
             with device_count(0):
-                results, result_tree = jax.tree.flatten(fn(*tree.unflatten(values), **kwargs))
+                results, result_tree = jax.tree.flatten((later if trees else now)(*tree.unflatten(values)))
             trees.append(result_tree)
             return results
 
@@ -73,17 +75,12 @@ def splittable(
                 f"splittable: {name} reads a traced array that is not among its positional arguments. Pass it as one, "
                 "and give it a place in the rule."
             )
-        key = (tuple(types), device_count.value)
-        if (twin := earlier.get(key)) is not None and twin.is_like(function):
-            function = twin
-        else:
-            factors, sizes = signature.match([x.shape for x in types], [x.shape for x in function.results])
-            if not all(x.dtype.itemsize > 1 and jnp.issubdtype(x.dtype, jnp.number) for x in function.results):
-                factors = factors.keeping_whole(factors.summed)
-            stated = functools.partial(_stated_flops, flops, sizes)
-            stated([1] * len(sizes))
-            function.follow(factors, stated, device_count.value)
-            earlier[key] = function
+        factors, sizes = signature.match([x.shape for x in types], [x.shape for x in function.results])
+        if not all(x.dtype.itemsize > 1 and jnp.issubdtype(x.dtype, jnp.number) for x in function.results):
+            factors = factors.keeping_whole(factors.summed)
+        stated = functools.partial(_stated_flops, flops, sizes)
+        stated([1] * len(sizes))
+        function.follow(factors, stated, device_count.value)
         return trees[0].unflatten(call_p.bind(*arrays, function=function))
 
     return kernel

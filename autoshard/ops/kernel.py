@@ -50,6 +50,8 @@ class Kernel:
     rule: Rule
     #: Why no factor can be split, if that is so.
     obstacle = "none of its dimensions can be split over this mesh"
+    #: Whether ``run`` may use collectives when it is split.
+    communicates = False
     #: Equal for a forward call and the backward calls that read what it leaves on each device.
     pair: Hashable | None = None
     is_backward = False

@@ -55,7 +55,8 @@ def write(path: str | os.PathLike[str], program: Program, plan: Plan, leaves: Se
             raise AutoshardError(f"argument {described.path} {state}. Pass an array, or include_args=False.")
     first = (plan.mesh.devices or jax.local_devices())[0]
     donated = tuple(i for i, leaf in enumerate(program.arguments) if leaf.donated)
-    manifest = Manifest(jax.__version__, first.platform, plan.mesh.size, donated, leaves is not None)
+    platform = "gpu" if program.target.platform in ("cuda", "rocm") else program.target.platform
+    manifest = Manifest(jax.__version__, platform, plan.mesh.size, donated, leaves is not None)
     arrays = map(_on_host, leaves or (), program.arguments)  # one at a time, so that the host never holds them all
     try:
         if first.process_index == jax.process_index():

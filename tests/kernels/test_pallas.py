@@ -14,7 +14,7 @@ from jax.experimental.pallas.ops.tpu import splash_attention as splash
 import autoshard
 from autoshard.kernels.pallas import PallasCall
 from autoshard.ops.kernel import call_of
-from tests.harness import check, check_random_plans, device_ops, eager_mesh, kernel_shapes, normal, struct
+from tests.harness import assert_same, check, check_random_plans, device_ops, eager_mesh, kernel_shapes, normal, struct
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*splittable")
 X, W = normal(32, 16), normal(16, 32)
@@ -64,6 +64,11 @@ def through_scratch(x, out, copy):
     out[...] = copy[...] ** 2
 
 
+def delayed(x, out, last):
+    before = jax.ref.swap(last, ..., x[...])
+    out[...] = jnp.where(pl.program_id(0) == 0, 0, before)
+
+
 def looked_up(x):
     def kernel(order, x, out):
         out[...] = x[...] + order[pl.program_id(0)]
@@ -94,6 +99,7 @@ CASES = {
     "scratch within a step": (8, call(through_scratch, scratch_shapes=[pltpu.VMEM((4, 16), jnp.float32)]), X),
     "scratch that restarts": (8, running_sum(1), X),
     "scratch that is carried": (1, running_sum(8), X),
+    "scratch that is swapped": (1, call(delayed, scratch_shapes=[pltpu.VMEM((4, 16), jnp.float32)]), X),
     "reversed results": (1, call(double, out=pl.BlockSpec((4, 16), lambda i: (7 - i, 0))), X),
     "a short last block": (1, call(double, shape=(30, 16)), X[:30]),
 }
@@ -112,9 +118,20 @@ def test_a_grid_is_cut_where_that_is_safe(name):
 
 def test_without_scalar_operands_the_ids_come_as_a_block(monkeypatch):
     """As on a GPU, where an index map cannot be told its place in the whole grid."""
-    monkeypatch.setattr(PallasCall, "prefetches", property(lambda self: False, lambda self, value: None), raising=False)
+    monkeypatch.setattr(PallasCall, "prefetches", False)
     check_random_plans(*CASES["in place"][1:])
     assert parts_of(check(*CASES["reversed blocks"][1:])) == [1]
+
+
+@pytest.mark.parametrize("name", ["ids", "scratch that is carried"])
+def test_under_a_mesh_and_after_a_constraint(name):
+    mesh, (_, fn, x) = eager_mesh(2, 4), CASES[name]
+    rows = jax.NamedSharding(mesh.jax_mesh, jax.P("x"))
+    step = autoshard.parallelize(lambda x: fn(jax.lax.with_sharding_constraint(x, rows)), mesh)
+    assert_same(step(x), fn(x))
+    want = fn(x)
+    with jax.set_mesh(mesh.jax_mesh):
+        assert_same(step(x), want)
 
 
 def test_a_kernel_that_stays_whole_is_priced_noted_and_warned_of_once():
@@ -156,3 +173,14 @@ def test_flash_attention_is_planned_for_a_tpu_by_batch_and_heads_rather_than_by_
     fn = jax.grad(lambda *qkv: jnp.sum(attend(*qkv) ** 2), (0, 1, 2))
     plan = autoshard.parallelize(fn, eager_mesh(2, 4, platform="tpu")).plan(*[struct(2, 4, 1024, 128)] * 3)
     assert kernel_shapes(plan) == [(1, 1, 1024, 128)] * 3
+
+
+def test_simulated_devices_say_that_they_lack_a_tpus_kernel_and_a_snapshot_keeps_it(tmp_path):
+    step, args = (
+        autoshard.parallelize(flash.flash_attention, eager_mesh(2, 4, platform="tpu")),
+        [struct(2, 4, 128, 128)] * 3,
+    )
+    with pytest.raises(autoshard.AutoshardError, match=r'cannot be lowered for cpu.*devices="absent"'):
+        step.audit(*args)
+    step.snapshot(tmp_path / "step.zip", args, include_args=False)
+    assert b'"platform": "tpu"' in (tmp_path / "step.zip").read_bytes()

@@ -146,14 +146,44 @@ def test_it_is_split_only_as_far_as_it_takes():
         check(functools.partial(kernel, width=8), X)
 
 
-def test_a_variable_that_changes_after_the_call_is_an_error_and_no_wrong_number():
+@functools.partial(jax.custom_vjp, nondiff_argnums=(1,))
+def clipped(x, bound):
+    return x
+
+
+clipped.defvjp(lambda x, bound: (x, None), lambda bound, _, g: (jnp.clip(g, -bound, bound),))
+
+
+def test_each_call_keeps_its_keywords_and_its_loops_variable_though_only_its_gradient_shows_them():
+    kernel = splittable(clipped, "a b -> a b")
+
     def fn(x):
-        for scale in (2, 3):
-            x = splittable(lambda x: x * scale, "a b -> a b")(x)  # noqa: B023
+        terms = []
+        for bound in (0.1, 1.0):
+            terms += [kernel(x, bound=bound), splittable(lambda x: clipped(x, bound), "a b -> a b")(x)]  # noqa: B023
+        return 5 * sum(terms).sum()
+
+    check(jax.grad(fn), X, in_shardings=jax.P("x", "y"))
+
+
+def test_state_that_changes_after_the_call_is_an_error_and_no_wrong_number():
+    state = {}
+
+    def fn(x):
+        for state["scale"] in (X[0, :1], X[1, :1]):
+            x = splittable(lambda x: jax.jit(lambda x: x * state["scale"])(x), "a b -> a b")(x)
         return x
 
-    with pytest.raises(AutoshardError, match="variable that has changed"):
+    with pytest.raises(AutoshardError, match="has changed since"):
         autoshard.parallelize(fn, eager_mesh(2, 4), in_shardings=jax.P("x", "y"))(X)
+
+
+def test_constraints_inside_are_dropped_and_results_may_be_python_numbers():
+    mesh = eager_mesh(2, 4)
+    for layout in (jax.P(("x", "y")), jax.NamedSharding(mesh.jax_mesh, jax.P(("x", "y")))):
+        kernel = splittable(lambda x, layout=layout: jax.lax.with_sharding_constraint(jnp.sin(x), layout), "a b -> a b")
+        assert_same(autoshard.parallelize(jax.grad(lambda x, kernel=kernel: kernel(x).sum()), mesh)(X), np.cos(X))
+    check(splittable(lambda x: (2 * x, 1.0), "a b -> a b, "), X)
 
 
 def test_kernels_that_look_alike_are_not_taken_for_each_other():

@@ -1,3 +1,4 @@
+import dataclasses
 import json
 import math
 import pathlib
@@ -43,6 +44,15 @@ def test_version_1_still_loads():
     assert DeviceMesh((2, 4), hardware=FIXTURE).hardware == STORED
 
 
+def test_version_2_still_loads():
+    assert Hardware.load(FIXTURE.with_name("profile-v2.toml")) == dataclasses.replace(STORED, platform="cuda")
+
+
+def test_a_preset_that_was_saved_in_version_1_gets_its_platform(tmp_path):
+    (tmp_path / "ours.toml").write_text(edited('"two nodes"', '"tpu-v4"'))
+    assert Hardware.load(tmp_path / "ours.toml").platform == "tpu" and STORED.platform is None
+
+
 @pytest.mark.parametrize("name", ["ours.toml", "ours.json"])
 def test_every_figure_comes_back_exactly(tmp_path, name):
     random = np.random.default_rng(0)
@@ -85,7 +95,7 @@ def test_a_profile_saved_on_windows(load, encoding):
     ("old", "new", "message"),
     [
         ("latency =", "latancy =", "'latancy' is not a field. Did you mean 'latency'"),
-        ("latency =", "zzz =", "'zzz' is not a field. The fields are name, memory"),
+        ("latency =", "zzz =", "'zzz' is not a field. The fields are name, platform"),
         ('"300 GB/s"', '"300 GB"', r"bandwidth\[1\] is '300 GB'.*GB/s"),
         ('"300 GB/s"', '"300 gb/s"', r"bandwidth\[1\] is '300 gb/s'"),
         ('"2.5 TB/s"', '"2,5 TB/s"', "memory_bandwidth is '2,5 TB/s'"),
