@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import collections
 import dataclasses
-import math
 from typing import Any
 
 from autoshard.executable import peak_memory
@@ -33,9 +32,12 @@ class Audit:
 
     @property
     def agrees(self) -> bool:
-        """Whether XLA sends what was planned, to within 1%. It may combine collectives, and change their types."""
-        ours, theirs = self.predicted, self.compiled
-        same = math.isclose(ours.elements_sent, theirs.elements_sent, rel_tol=0.01)
+        """Whether XLA sends what was planned, to within 1%, or has saved some of it.
+
+        It may combine collectives, merge equal ones, move them out of loops, and change their types.
+        """
+        ours, theirs = self.predicted.elements_sent, self.compiled.elements_sent
+        same = ours == theirs or 0 < theirs <= 1.01 * ours
         return same and all(stage.agrees for stage in self.stages.values())
 
     def __repr__(self) -> str:
@@ -51,7 +53,10 @@ class Audit:
         for number, stage in self.stages.items():
             pair = (stage.predicted, stage.compiled)
             rows.append((f"stage {number}: bytes sent", *(format_bytes(side.bytes_sent) for side in pair)))
-        verdict = "send what was planned" if self.agrees else "DIFFER from the planned ones"
+        is_less = self.compiled.elements_sent < 0.99 * self.predicted.elements_sent
+        verdict = (
+            f"send {'less than' if is_less else 'what'} was planned" if self.agrees else "DIFFER from the planned ones"
+        )
         lines = [*("{:<20} {:>10} {:>10}".format(*row) for row in rows), f"XLA's collectives {verdict}."]
         return "\n".join(
             lines

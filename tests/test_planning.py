@@ -57,4 +57,6 @@ def test_the_audit_finds_the_planned_collectives(shape, capfd):
     assert audit.compiled.bytes_sent > 0
     assert all(word in repr(audit) for word in ("predicted", "compiled", *audit.compiled.counts))
     assert "involuntary" not in capfd.readouterr().err.lower()
+    more = dataclasses.replace(audit.compiled, elements_sent=1.02 * audit.predicted.elements_sent)
+    assert not dataclasses.replace(audit, compiled=more).agrees
     assert not dataclasses.replace(audit, compiled=type(audit.compiled)({}, 0, 0, 0, 0)).agrees

@@ -110,10 +110,10 @@ def parts_of(plan):
 
 
 @pytest.mark.parametrize("name", CASES)
-def test_a_grid_is_cut_where_that_is_safe(name):
+def test_a_grid_is_cut_where_that_is_safe(name, thorough):
     parts, *case = CASES[name]
     assert parts_of(check(*case)) == [parts]
-    check_random_plans(*case, seeds=range(3 if parts > 1 else 0))
+    check_random_plans(*case, seeds=range(0 if parts == 1 else 20 if thorough else 2))
 
 
 def test_without_scalar_operands_the_ids_come_as_a_block(monkeypatch):

@@ -10,6 +10,7 @@ import autoshard
 from autoshard import AutoshardError, splittable
 from tests.harness import assert_same, check, check_random_plans, device_ops, eager_mesh, kernel_shapes, normal, struct
 
+pytestmark = pytest.mark.filterwarnings("ignore:.*runs replicated")
 RULE = "b s h d, b s h d, b s h d -> b s h d"
 Q, X, W = normal(2, 8, 4, 4), normal(8, 16), normal(16, 24, scale=0.3)
 attend = splittable(functools.partial(jax.nn.dot_product_attention, is_causal=True), RULE, whole="s d")
@@ -81,10 +82,10 @@ CASES = {
 
 
 @pytest.mark.parametrize("name", CASES)
-def test_any_plan_gives_the_numbers_of_one_device(name):
+def test_any_plan_gives_the_numbers_of_one_device(name, thorough):
     plan = check(*CASES[name])
     assert kernel_shapes(plan)
-    check_random_plans(*CASES[name], seeds=range(3), rtol=1e-3, atol=1e-3)
+    check_random_plans(*CASES[name], seeds=range(20 if thorough else 2), rtol=1e-3, atol=1e-3)
 
 
 def test_what_the_derivative_keeps_is_not_computed_again():

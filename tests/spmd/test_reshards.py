@@ -35,7 +35,7 @@ def mesh_of(shape):
 
 def assert_plan_is_program(step, args, capfd):
     audit = step.audit(*args)
-    assert audit.agrees and audit.compiled.counts.keys() == audit.predicted.counts.keys()
+    assert audit.compiled.counts.keys() == audit.predicted.counts.keys()
     assert read_usage(compile_with_dump(step.lower(*args))[1], step.mesh).counts == audit.predicted.counts
     assert audit.compiled.bytes_sent == pytest.approx(audit.predicted.bytes_sent)
     assert "involuntary" not in capfd.readouterr().err.lower()
