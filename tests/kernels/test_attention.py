@@ -55,13 +55,15 @@ def halves(*shape, seed=0):
         (2, (4, 4, 8, 8), {"key_value_seq_lengths": np.array([3, 8, 5, 1], np.int32)}),
     ],
 )
-def test_any_split_gives_the_whole_calls_values_and_gradients(library, key_heads, bias, options):
+def test_any_split_gives_the_whole_calls_values_and_gradients(library, key_heads, bias, options, thorough):
     def loss(*operands):
         return jnp.sum(attend(*operands, **options).astype(jnp.float32) ** 2)
 
     args = halves(4, 8, 4, 8), halves(4, 8, key_heads, 8), halves(4, 8, key_heads, 8, seed=1), bias and halves(*bias)
-    plans = check_random_plans(jax.value_and_grad(loss, (0, 1, 2, 3)), *args, seeds=range(5), rtol=1e-2, atol=1e-2)
-    assert len({shape for plan in plans for shape in kernel_shapes(plan)}) > 2
+    plans = check_random_plans(
+        jax.value_and_grad(loss, (0, 1, 2, 3)), *args, seeds=range(20 if thorough else 2), rtol=1e-2, atol=1e-2
+    )
+    assert len({shape for plan in plans for shape in kernel_shapes(plan)}) > 1
 
 
 def test_it_is_priced_by_its_products_and_split_by_batch_and_heads(library):

@@ -53,10 +53,14 @@ def with_gradients(x, w, sizes):
     return out, pull(jnp.cos(out))
 
 
-@pytest.mark.parametrize("sizes", [[3, 0, 7, 1, 5, 0, 2, 6], [0, 0, 0, 24, 0, 0, 0, 0], [2, 1, 0, 0, 9, 0, 1, 3]])
-def test_any_split_by_rows_features_or_groups(as_one_op, sizes):
-    args = normal(24, 8), normal(8, 8, 16), np.array(sizes, np.int32)
-    plans = check_random_plans(with_gradients, *args, seeds=range(sizes[0] * 8, sizes[0] * 8 + 8))
+def test_any_split_by_rows_features_or_groups(as_one_op, thorough):
+    cases = [[3, 0, 7, 1, 5, 0, 2, 6], [0, 0, 0, 24, 0, 0, 0, 0], [2, 1, 0, 0, 9, 0, 1, 3]]
+
+    def each(x, w, sizes):
+        return jax.lax.map(lambda row: with_gradients(x, w, row), sizes)
+
+    args = normal(24, 8), normal(8, 8, 16), np.array(cases, np.int32)
+    plans = check_random_plans(each, *args, seeds=range(60 if thorough else 6))
     chosen = [plan.search.assignment for plan in plans]
     spreads = [each.strategy(op).spread for each in chosen for op in each.space.node_of if op.name == "chlo.ragged_dot"]
     assert all(any(spread[factor] for spread in spreads) for factor in range(4))
