@@ -1,6 +1,7 @@
 """Meshes, inputs and comparisons that the tests share."""
 
 import contextlib
+import math
 from unittest import mock
 
 import jax
@@ -9,6 +10,7 @@ import numpy as np
 
 import autoshard
 from autoshard import fitting
+from autoshard.hlo import compile_with_dump, read_usage
 
 
 def eager_mesh(*shape, **figures):
@@ -78,6 +80,15 @@ def check_random_plans(fn, *args, seeds=range(4), mesh=None, **tolerances):
             assert_same(step(*args), want, **tolerances)
             plans.append(step.plan(*args))
     return plans
+
+
+def assert_collectives_as_planned(step, *args):
+    """Exactly, in the program that leaves the partitioner. The final one may have combined or saved some."""
+    audit = step.audit(*args)
+    partitioned = read_usage(compile_with_dump(step.lower(*args))[1], step.mesh)
+    assert audit.agrees and partitioned.counts == audit.predicted.counts
+    assert math.isclose(partitioned.bytes_sent, audit.predicted.bytes_sent, rel_tol=0.01)
+    return audit
 
 
 def device_ops(plan, name):

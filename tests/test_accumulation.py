@@ -11,7 +11,16 @@ from jax.sharding import PartitionSpec as P
 
 import autoshard
 from autoshard.executable import peak_memory
-from tests.harness import assert_same, eager_mesh, mlp_inputs, mlp_loss, normal, random_plans, struct
+from tests.harness import (
+    assert_collectives_as_planned,
+    assert_same,
+    eager_mesh,
+    mlp_inputs,
+    mlp_loss,
+    normal,
+    random_plans,
+    struct,
+)
 
 K = 4
 ROWS = P(None, "x")
@@ -30,7 +39,7 @@ def verified(fn, *args, mesh=None, **options):
     """The plan, once its numbers are ``jax.jit``'s and its collectives are XLA's."""
     step = autoshard.parallelize(fn, mesh or mesh_of(8), **options)
     assert_same(step(*args), jax.jit(fn)(*args))
-    assert step.audit(*args).agrees
+    assert_collectives_as_planned(step, *args)
     return step.plan(*args)
 
 

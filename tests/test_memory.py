@@ -14,7 +14,18 @@ import autoshard
 from autoshard import executable, ilp
 from autoshard.bench import models
 from autoshard.units import parse_bytes
-from tests.harness import assert_same, counts, eager_mesh, gpu_mesh, mlp_inputs, mlp_loss, normal, sgd_step, struct
+from tests.harness import (
+    assert_collectives_as_planned,
+    assert_same,
+    counts,
+    eager_mesh,
+    gpu_mesh,
+    mlp_inputs,
+    mlp_loss,
+    normal,
+    sgd_step,
+    struct,
+)
 
 LAYERS, WIDTH = 24, 1024
 WEIGHTS = LAYERS * WIDTH * WIDTH * 4
@@ -79,7 +90,7 @@ def test_gathered_weights_are_freed_between_the_forward_and_backward_passes():
     assert counts(roomy.plan(*args))["all-gather"] == LAYERS
     assert counts(tight.plan(*args))["all-gather"] > 1.4 * LAYERS
     assert compiled_peak(tight, *args) <= limit < compiled_peak(roomy, *args)
-    assert tight.audit(*args).agrees
+    assert_collectives_as_planned(tight, *args)
 
 
 @pytest.mark.parametrize("shape", [(8,), (2, 4)])
@@ -126,7 +137,7 @@ def test_gathering_again_for_a_loop_does_not_hide_its_length():
     plan = step.plan(*args)
     assert counts(plan)["all-gather"] > counts(free)["all-gather"]
     assert plan.compute_time == pytest.approx(free.compute_time, rel=0.1)
-    assert step.audit(*args).agrees
+    assert_collectives_as_planned(step, *args)
 
 
 def test_a_limit_that_the_fastest_plan_meets_changes_nothing():

@@ -12,7 +12,7 @@ import pytest
 import autoshard
 from autoshard import pipeline
 from autoshard.ir import mlir
-from tests.harness import eager_mesh, mlp_inputs, sgd_step, struct
+from tests.harness import assert_collectives_as_planned, eager_mesh, mlp_inputs, sgd_step, struct
 
 
 def test_dump_dir_gets_a_valid_module_after_each_step(tmp_path):
@@ -51,8 +51,7 @@ print(autoshard.parallelize(sgd_step, eager_mesh(2, 8)).plan(*mlp_inputs(64, 64,
 @pytest.mark.parametrize("shape", [(8,), (2, 3), (2, 2, 2)])
 def test_the_audit_finds_the_planned_collectives(shape, capfd):
     step, args = autoshard.parallelize(sgd_step, eager_mesh(*shape)), mlp_inputs(48, 24, make=struct)
-    audit = step.audit(*args)
-    assert audit.agrees
+    audit = assert_collectives_as_planned(step, *args)
     assert audit.compiled.bytes_sent == pytest.approx(step.plan(*args).bytes_sent)
     assert audit.compiled.bytes_sent > 0
     assert all(word in repr(audit) for word in ("predicted", "compiled", *audit.compiled.counts))

@@ -13,12 +13,12 @@ from autoshard.ir import Type
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Target:
-    """Nothing else in the planner may ask where it runs. tests/accelerators/ holds these facts against the compilers.
+    """The planner asks this, and never the host, what will become of a program.
 
     Attributes:
         platform: What JAX lowers for.
         runs_depth_first: It puts off what nothing waits for. Other compilers search for a lean order.
-        widens_halves: It reduces, convolves and sends 16-bit floats as float32.
+        widens_halves: It holds 16-bit floats as float32 while it reduces, convolves or sends them.
         narrows_gathers: It gathers float32 as bfloat16 where only matrix multiplies of default precision read it.
         fuses_into_matmuls: Elementwise work on a matrix multiply's operands needs no memory of its own.
         tile: What it pads the two innermost dimensions of an array to.

@@ -153,7 +153,8 @@ def _flops(instruction: Instruction, target: Target) -> float:
     if instruction.opcode == "convolution":
         return _convolution_flops(instruction, skips_padding=target.platform == "tpu")
     if instruction.opcode != "dot" and "cublas" not in _target(instruction):
-        return stated_flops(instruction.attribute("frontend_attributes"))
+        estimate = re.search(r'"cost_estimate":\{"flops":"(\d+)', instruction.attributes)  # of XLA's own TPU kernels
+        return stated_flops(instruction.attribute("frontend_attributes")) or float(estimate[1] if estimate else 0)
     found = re.search(r'lhs_contracting_dim\w*(?:=\{|":\[)([^}\]]*)', instruction.attributes)
     lhs = instruction.operands[0].types[0]
     return 2.0 * instruction.types[0].size * math.prod(lhs.shape[d] for d in numbers(found[1])) if found else 0.0

@@ -9,7 +9,7 @@ from jax import lax
 import autoshard
 from autoshard.ir import mlir
 from autoshard.spmd import quirks
-from tests.harness import assert_same, check, eager_mesh, normal, random_plans
+from tests.harness import assert_collectives_as_planned, assert_same, check, eager_mesh, normal, random_plans
 
 
 def conv(strides=(1, 1), padding="SAME", **options):
@@ -144,8 +144,7 @@ def test_a_lone_image_is_split_with_halos(strides):
     args = normal(1, 64, 64, 1), normal(3, 3, 1, 1)
     step = autoshard.parallelize(conv(strides), eager_mesh(2, 4))
     assert_same(step(*args), jax.jit(conv(strides))(*args), atol=1e-3)
-    audit = step.audit(*args)
-    assert audit.agrees
+    audit = assert_collectives_as_planned(step, *args)
     assert audit.compiled.counts["collective-permute"] >= 2
     assert "all-gather" not in audit.compiled.counts
 

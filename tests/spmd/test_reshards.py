@@ -10,8 +10,7 @@ from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import autoshard
-from autoshard.hlo import compile_with_dump, read_usage
-from tests.harness import assert_same, counts, eager_mesh, normal
+from tests.harness import assert_collectives_as_planned, assert_same, counts, eager_mesh, normal
 
 MESHES = [(8,), (2, 4), (2, 3), (2, 2, 2)]
 
@@ -34,9 +33,8 @@ def mesh_of(shape):
 
 
 def assert_plan_is_program(step, args, capfd):
-    audit = step.audit(*args)
+    audit = assert_collectives_as_planned(step, *args)
     assert audit.compiled.counts.keys() == audit.predicted.counts.keys()
-    assert read_usage(compile_with_dump(step.lower(*args))[1], step.mesh).counts == audit.predicted.counts
     assert audit.compiled.bytes_sent == pytest.approx(audit.predicted.bytes_sent)
     assert "involuntary" not in capfd.readouterr().err.lower()
 

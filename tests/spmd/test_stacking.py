@@ -5,7 +5,7 @@ import pytest
 from jax import P
 
 import autoshard
-from tests.harness import assert_same, eager_mesh, normal
+from tests.harness import assert_collectives_as_planned, assert_same, eager_mesh, normal
 
 
 @pytest.mark.parametrize("dim", [0, 1, 2])
@@ -21,4 +21,4 @@ def test_collectives_run_on_row_major_tensors_whichever_dimension_they_split(kin
     assert_same(step(x), jax.jit(fn)(x))
     orders = re.findall(rf"\{{([\d,]+)\}} {kind}\(", step.lower(x).compile().as_text())
     assert orders and set(orders) <= {"3,2,1,0", "2,1,0"}
-    assert step.audit(x).agrees
+    assert_collectives_as_planned(step, x)

@@ -122,6 +122,8 @@ def test_gradients_are_reduced_once_a_step_and_the_audit_agrees():
     fn, *args = wide_mlp([16] * 5, 1024, 8)
     audit = autoshard.parallelize(fn, eager_mesh(4, 2, bandwidth=1e7), donate_argnums=0, stages=2).audit(*args)
     assert audit.agrees and "stage 1: bytes sent" in repr(audit)
+    for stage in audit.stages.values():
+        assert stage.compiled.bytes_sent == pytest.approx(stage.predicted.bytes_sent, rel=0.01)
     assert [0 < stage.compiled.bytes_sent <= 1.05 * 1.5 * 2 * 16 * 16 * 4 for stage in audit.stages.values()] == [
         True
     ] * 2
