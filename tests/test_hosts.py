@@ -1,6 +1,7 @@
 """Real processes on loopback. Starting them is the slow part, so each job runs several scenarios and reports on all."""
 
 import contextlib
+import faulthandler
 import json
 import os
 import pathlib
@@ -29,7 +30,7 @@ def launch(folder, processes, devices, *scenarios):
     command, root = [sys.executable, "-m", "tests.test_hosts", job], pathlib.Path(__file__).parents[1]
     workers = [subprocess.Popen([*command, str(rank)], cwd=root) for rank in range(processes)]
     try:
-        assert [worker.wait(timeout=600) for worker in workers] == [0] * processes
+        assert [worker.wait(timeout=300) for worker in workers] == [0] * processes
     finally:
         for worker in workers:
             worker.kill()
@@ -41,6 +42,7 @@ def work(rank, addresses, devices, folder, scenarios):
     jax.config.update("jax_cross_host_transfer_socket_address", addresses[1 + rank])
     jax.config.update("jax_cross_host_transport_addresses", "127.0.0.1:0")
     jax.distributed.initialize(addresses[0], len(addresses) - 1, rank, coordinator_bind_address=addresses[0])
+    faulthandler.dump_traceback_later(290)  # says where it hangs, before it is killed
     try:
         reports = [globals()[name](rank, pathlib.Path(folder)) for name in scenarios]
     except BaseException:
@@ -86,13 +88,15 @@ def solvers_that_disagree(rank, folder):
 
 
 def global_arrays(rank, folder):
+    """Each round races a stage's last send against the next program, for the few threads of the CPU's runtime."""
     params, batch = mlp_inputs()
     other = jax.make_mesh((jax.device_count(),), ("all",))
     spread = jax.tree.map(
         lambda x: jax.make_array_from_callback(x.shape, jax.NamedSharding(other, jax.P("all")), x.__getitem__), batch
     )
-    staged, unstaged = (autoshard.parallelize(sgd_step, grid(), stages=stages)(params, spread)[1] for stages in (2, 1))
-    return [bool(np.isclose(loss, sgd_step(params, batch)[1])) for loss in (staged, unstaged)]
+    steps = [autoshard.parallelize(sgd_step, grid(), stages=stages) for stages in (2, 1)]
+    losses = np.array([np.array([step(params, spread)[1] for step in steps]) for _ in range(40)])
+    return np.isclose(losses, sgd_step(params, batch)[1]).all(0).tolist()
 
 
 def errors(rank, folder):

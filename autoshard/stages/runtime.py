@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import zlib
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -20,6 +21,8 @@ from autoshard.stages.segments import Port
 from autoshard.stages.summary import Staged
 from autoshard.stages.tasks import Script, write_script
 
+_LONGEST_STEP_MILLISECONDS = 24 * 3600 * 1000
+
 
 class StagedExecutable:
     """A function from the argument leaves to the result leaves.
@@ -31,6 +34,7 @@ class StagedExecutable:
     def __init__(self, plan: Plan, program: Program, record: Recorder) -> None:
         staged: Staged = plan.search
         _check_transfers(plan)
+        self._crosses_cpu_processes = _crosses_processes(plan) and jax.default_backend() == "cpu"
         self._plan, self._program, self._is_wide = plan, program, has_wide_slots(staged)
         self._script = write_script(staged.tasks, staged.segments, staged.sliced.transfers)
         self._compiled = {}
@@ -63,6 +67,8 @@ class StagedExecutable:
         pieces: list[list[Any]] = [[] for _ in self._outputs]
         for (stage, place), register in self._script.results.items():
             pieces[slices[stage].results[place]].append(registers[register])
+        if self._crosses_cpu_processes:
+            _finish_together(pieces, processes_of(self._plan.mesh))
         return list(map(_joined, pieces, self._program.results, self._outputs))
 
     def _dispatch(self, registers: list[Any]) -> None:
@@ -129,8 +135,22 @@ def _joined(pieces: list[Any], leaf: Leaf, sharding: Any) -> Any:
     return compat.weakly_typed(whole) if leaf.weak_type and not whole.weak_type else whole
 
 
+def _finish_together(results: Any, processes: Sequence[int]) -> None:
+    """On the CPU a send needs one of the threads that collectives wait in. If the next program took them all, it would
+    wait for ever for a process that still waits for this step's last array."""
+    try:
+        jax.block_until_ready(results)
+    finally:
+        name = f"autoshard/steps/{zlib.crc32(repr(processes).encode())}"
+        compat.coordinator().wait_at_barrier(name, _LONGEST_STEP_MILLISECONDS, list(processes))
+
+
+def _crosses_processes(plan: Plan) -> bool:
+    return len({tuple(processes_of(part.mesh)) for part in plan.parts}) > 1
+
+
 def _check_transfers(plan: Plan) -> None:
-    if len({tuple(processes_of(part.mesh)) for part in plan.parts}) == 1:
+    if not _crosses_processes(plan):
         return
     address = compat.transfer_address()
     if address.endswith(":0") or (not address and jax.default_backend() == "cpu"):
