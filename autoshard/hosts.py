@@ -2,19 +2,24 @@
 
 Any process may plan alone, as in ``if jax.process_index() == 0: print(step.plan(...))``, so whichever asks first
 solves and leaves the answer for the others. Running takes them all, so they compare notes before a first run.
+
+Each question has one outcome, which whoever writes first settles for all: with the answer, with a failure, or by giving
+up. So a process that comes too late raises what the others did. Each process reads a fixed number of keys, except for
+the mesh's first, which reads one from every other.
 """
 
 from __future__ import annotations
 
+import contextlib
 import hashlib
 import itertools
 import zlib
-from collections.abc import Callable
-from typing import TypeVar
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple, TypeVar
 
 import jax
 
-from autoshard import compat
+from autoshard import compat, coordinator
 from autoshard.errors import AutoshardError, MemoryLimitError
 from autoshard.mesh import DeviceMesh, processes_of
 from autoshard.plan import Plan
@@ -22,27 +27,58 @@ from autoshard.storage import plan_file
 
 T = TypeVar("T")
 
-#: Waits are this short, and repeated, so that Ctrl-C is heard.
-_WAIT_MILLISECONDS = 500
-_DONE = "done"
+_DONE, _REFUSED = "done", "refused"
+_MOST_NAMED = 8
+
+
+class _Outcome(NamedTuple):
+    """``kind`` is ``_DONE``, ``_REFUSED`` or the name of an exception."""
+
+    kind: str
+    text: str = ""
+
+    def encode(self) -> bytes:
+        return zlib.compress(f"{self.kind}\n{self.text}".encode(errors="replace"))
+
+    @staticmethod
+    def decode(data: bytes) -> _Outcome:
+        return _Outcome(*zlib.decompress(data).decode().split("\n", 1))
+
+    def check(self) -> None:
+        if self.kind != _DONE:
+            raise (MemoryLimitError if self.kind == MemoryLimitError.__name__ else AutoshardError)(self.text)
+
+
+def is_shared(mesh: DeviceMesh) -> bool:
+    processes = processes_of(mesh)
+    return len(processes) > 1 and jax.process_index() in processes and compat.coordinator() is not None
+
+
+def at_work(mesh: DeviceMesh) -> contextlib.AbstractContextManager[None]:
+    """A context in which the others wait for this process however long it takes."""
+    return coordinator.beating(_pulse_of(jax.process_index())) if is_shared(mesh) else contextlib.nullcontext()
 
 
 def solve_once(mesh: DeviceMesh, key: str, solve: Callable[[], Plan], follow: Callable[[Plan], Plan | None]) -> Plan:
     """``solve()`` in the first process to ask for ``key``, and ``follow`` of that plan, or its error, in the others."""
-    if not _is_shared(mesh):
+    if not is_shared(mesh):
         return solve()
     me = jax.process_index()
     for attempt in itertools.count():
         here, after = (f"autoshard/plans/{key}/{number}" for number in (attempt, attempt + 1))
-        if _claim(f"{here}/solver"):
-            _claim(f"{here}/seen/{me}")
-            return _publishing(f"{here}/outcome", solve, plan_file.dumps)
-        kind, text = _wait_for(f"{here}/outcome")
-        if kind == _DONE:
+        if coordinator.claim(f"{here}/solver", b"%d" % me):
+            coordinator.claim(f"{here}/seen/{me}")
+            with _telling_of_failure(f"{here}/outcome"), at_work(mesh):
+                solved = solve()
+                _settle(f"{here}/outcome", _Outcome(_DONE, plan_file.dumps(solved))).check()
+            return solved
+        solver = int(coordinator.peek(f"{here}/solver") or 0)
+        outcome = _await(f"{here}/outcome", solver, "to send the plan that it began to solve")
+        if outcome.kind == _DONE:
             break
-        if _claim(f"{here}/seen/{me}") and _peek(f"{after}/solver") is None:  # else that failure is old news
-            raise _error(kind, text)
-    plan = follow(plan_file.loads(text, "the plan from another process"))
+        if coordinator.claim(f"{here}/seen/{me}") and coordinator.peek(f"{after}/solver") is None:  # else old news
+            outcome.check()
+    plan = follow(plan_file.loads(outcome.text, "the plan from another process"))
     if plan is None:
         raise AutoshardError(f"process {me} cannot follow the plan from another process. Run the same code in each.")
     return plan
@@ -50,31 +86,48 @@ def solve_once(mesh: DeviceMesh, key: str, solve: Callable[[], Plan], follow: Ca
 
 def prepare_together(mesh: DeviceMesh, prepare: Callable[[], T], plan_of: Callable[[T], Plan]) -> T:
     """``prepare()``, once it has given the same plan in every process. If it fails in one, it fails in all."""
-    if not _is_shared(mesh):
+    if not is_shared(mesh):
         return prepare()
     me, group = jax.process_index(), _digest([device.id for device in mesh.devices or ()])
+    first, *others = processes_of(mesh)
     counter = f"autoshard/runs/{group}/count/{me}"
-    number = int(_peek(counter) or 0)
-    compat.coordinator().key_value_set(counter, str(number + 1), allow_overwrite=True)
+    number = int(coordinator.peek(counter) or 0)
+    coordinator.put(counter, b"%d" % (number + 1))
     here = f"autoshard/runs/{group}/{number}"
-    prepared = _publishing(f"{here}/{me}", prepare, lambda found: _digest(_essence(plan_of(found))))
-    outcomes = {process: _wait_for(f"{here}/{process}") for process in processes_of(mesh)}
-    for kind, text in outcomes.values():
-        if kind != _DONE:
-            raise _error(kind, text)
-    if others := [process for process, outcome in outcomes.items() if outcome != outcomes[me]]:
-        raise AutoshardError(
-            f"processes {me} and {others[0]} have different plans for {plan_of(prepared).name}. Give every process "
-            "the same function, shapes, hardware and options."
-        )
+    with _telling_of_failure(f"{here}/outcome", f"{here}/{me}"):
+        with at_work(mesh):
+            prepared = prepare()
+        plan = plan_of(prepared)
+        if me == first:
+            with coordinator.beating(f"{here}/comparing"):
+                outcome = _settle(f"{here}/outcome", _compare(here, plan, others))
+        else:
+            _settle(f"{here}/{me}", _report(plan))
+            outcome = _await(f"{here}/outcome", first, _first_run(plan), f"{here}/comparing")
+    outcome.check()
     return prepared
 
 
-def _is_shared(mesh: DeviceMesh) -> bool:
-    if compat.coordinator() is None:
-        return False
-    processes = processes_of(mesh)
-    return len(processes) > 1 and jax.process_index() in processes
+def _compare(here: str, plan: Plan, others: Sequence[int]) -> _Outcome:
+    """Whether the others report this process's plan."""
+    mine = _report(plan)
+    for place, process in enumerate(others):
+        if (data := coordinator.wait_for(f"{here}/{process}", [_pulse_of(process)])) is None:
+            late = [other for other in others[place + 1 :] if coordinator.peek(f"{here}/{other}") is None]
+            return _giving_up(process, _first_run(plan), late)
+        if (theirs := _Outcome.decode(data)).kind != _DONE:
+            return theirs
+        if theirs != mine:
+            return _Outcome(
+                _REFUSED,
+                f"processes {jax.process_index()} and {process} have different plans for {plan.name}. Give every "
+                "process the same function, shapes, hardware and options.",
+            )
+    return _Outcome(_DONE)
+
+
+def _report(plan: Plan) -> _Outcome:
+    return _Outcome(_DONE, _digest(_essence(plan)))
 
 
 def _essence(plan: Plan) -> object:
@@ -88,46 +141,42 @@ def _digest(value: object) -> str:
     return hashlib.sha256(repr(value).encode()).hexdigest()
 
 
-def _publishing(key: str, make: Callable[[], T], describe: Callable[[T], str]) -> T:
-    def publish(kind: str, text: str) -> None:
-        compat.coordinator().key_value_set_bytes(key, zlib.compress(f"{kind}\n{text}".encode(errors="replace")))
+def _pulse_of(process: int) -> str:
+    return f"autoshard/pulses/{process}"
 
+
+def _settle(key: str, outcome: _Outcome) -> _Outcome:
+    """``outcome``, unless another was there first."""
+    return outcome if coordinator.claim(key, outcome.encode()) else _Outcome.decode(coordinator.peek(key) or b"")
+
+
+def _await(key: str, process: int, task: str, *other_pulses: str) -> _Outcome:
+    data = coordinator.wait_for(key, [_pulse_of(process), *other_pulses])
+    return _settle(key, _giving_up(process, task)) if data is None else _Outcome.decode(data)
+
+
+@contextlib.contextmanager
+def _telling_of_failure(*keys: str) -> Iterator[None]:
     try:
-        made = make()
-        text = describe(made)
+        yield
     except BaseException as error:
         kind = type(error).__name__
-        publish(kind, f"process {jax.process_index()} failed with {kind}: {error}")
+        for key in keys:
+            coordinator.claim(
+                key, _Outcome(kind, f"process {jax.process_index()} failed with {kind}: {error}").encode()
+            )
         raise
-    publish(_DONE, text)
-    return made
 
 
-def _error(kind: str, text: str) -> AutoshardError:
-    return (MemoryLimitError if kind == MemoryLimitError.__name__ else AutoshardError)(text)
+def _first_run(plan: Plan) -> str:
+    return f"to be ready for the first run of {plan.name}"
 
 
-def _claim(key: str) -> bool:
-    """True for the one caller that sets ``key`` first."""
-    return _unless("ALREADY_EXISTS", lambda: compat.coordinator().key_value_set(key, "taken") or True) is not None
-
-
-def _peek(key: str) -> str | None:
-    return _unless("NOT_FOUND", lambda: compat.coordinator().key_value_try_get(key))
-
-
-def _wait_for(key: str) -> tuple[str, str]:
-    read = compat.coordinator().blocking_key_value_get_bytes
-    while (data := _unless("DEADLINE_EXCEEDED", lambda: read(key, _WAIT_MILLISECONDS))) is None:
-        pass
-    kind, _, text = zlib.decompress(data).decode().partition("\n")
-    return kind, text
-
-
-def _unless(status: str, call: Callable[[], T]) -> T | None:
-    try:
-        return call()
-    except jax.errors.JaxRuntimeError as error:
-        if status not in str(error):
-            raise
-        return None
+def _giving_up(process: int, task: str, late: Sequence[int] = ()) -> _Outcome:
+    names = ", ".join(map(str, late[:_MOST_NAMED])) + f" and {len(late) - _MOST_NAMED} more" * (len(late) > _MOST_NAMED)
+    return _Outcome(
+        _REFUSED,
+        f"process {jax.process_index()} gave up waiting for process {process} {task}: it has shown no sign of planning "
+        f"or compiling for {coordinator.timeout():g} s.{f' Not ready either: {names}.' * bool(late)} Check that every "
+        f"process is running and makes the same calls, or allow more seconds in {coordinator.TIMEOUT_VARIABLE}.",
+    )
