@@ -6,8 +6,8 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax.experimental import multihost_utils
 
+from autoshard import compat
 from autoshard.errors import AutoshardError
 from autoshard.mesh import DeviceMesh, processes_of
 from autoshard.stages.meshes import stage_of
@@ -57,6 +57,6 @@ def _on_every_host(array: jax.Array, mesh: DeviceMesh | None) -> np.ndarray:
             f"a {array.dtype}{list(array.shape)} array lies in processes {sorted(holders)}, and can be moved to others "
             "only if the mesh has devices in every process of the job. Pass it as a NumPy array."
         )
-    source = multihost_utils.process_allgather(jax.process_index() in holders).argmax()
-    data = multihost_utils.broadcast_one_to_all(whole.reshape(-1).view(np.uint8), source == jax.process_index())
+    source = compat.process_allgather(jax.process_index() in holders).argmax()
+    data = compat.broadcast_one_to_all(whole.reshape(-1).view(np.uint8), source == jax.process_index())
     return np.asarray(data, np.uint8).view(whole.dtype).reshape(whole.shape)

@@ -10,10 +10,9 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
-from jax.experimental import multihost_utils
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from autoshard import placement
+from autoshard import compat, placement
 from autoshard.errors import AutoshardError
 from autoshard.mesh import require_devices
 from autoshard.plan import Plan, Tensor
@@ -152,7 +151,7 @@ def _from_parts(part: Any, target: _Target) -> jax.Array:
     devices = sorted(sharding.mesh.devices.flat, key=lambda device: device.process_index)
     shares = collections.Counter(device.process_index for device in devices)
     if len(shares) < count or len(set(shares.values())) > 1:  # the mesh has no axis for the processes
-        return placement.move(multihost_utils.process_allgather(part, tiled=True), sharding)
+        return placement.move(compat.process_allgather(part, tiled=True), sharding)
     by_process = Mesh(np.array(devices, object).reshape(count, -1), ("process", "device"))
     rows = jax.make_array_from_process_local_data(NamedSharding(by_process, PartitionSpec("process")), part)
     return placement.move(rows, sharding)

@@ -11,7 +11,6 @@ from unittest import mock
 
 import jax
 import numpy as np
-from jax.experimental import mesh_utils, topologies
 from jax.extend.mlir import ir
 
 from autoshard import compat
@@ -119,10 +118,10 @@ def _tpus(chip: _Tpu, shape: tuple[int, ...]) -> tuple[Any, ...]:
     if sides is None:
         raise ValueError(f"its largest slice has {math.prod(chip.slices[-1]) * per_chip}")
     with mock.patch.dict(os.environ, _LIBTPU_SETTINGS | dict(os.environ)):
-        found = topologies.get_topology_desc(f"{chip.name}:{'x'.join(map(str, sides))}", "tpu", **chip.options).devices
+        found = compat.get_topology_desc(f"{chip.name}:{'x'.join(map(str, sides))}", "tpu", **chip.options).devices
     if len(found) > count:
         return tuple(found[:count])
-    return tuple(np.ravel(mesh_utils.create_device_mesh(shape, found, allow_split_physical_axes=True)))
+    return tuple(np.ravel(compat.create_device_mesh(shape, found, allow_split_physical_axes=True)))
 
 
 def _gpus(hardware: Hardware, count: int) -> tuple[Any, ...]:
@@ -131,7 +130,7 @@ def _gpus(hardware: Hardware, count: int) -> tuple[Any, ...]:
     layout = f"{math.ceil(count / 8)}x1x{min(count, 8)}"
     config = _target_config(_GPUS[hardware.name], hardware.memory_bandwidth)
     try:
-        found = topologies.get_topology_desc(hardware.name, "cuda", target_config=config, topology=layout)
+        found = compat.get_topology_desc(hardware.name, "cuda", target_config=config, topology=layout)
     except jax.errors.JaxRuntimeError as error:
         raise RuntimeError(str(error).partition("\n")[0]) from error
     return tuple(found.devices[:count])

@@ -10,7 +10,6 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.experimental import io_callback
 from jax.extend.mlir import ir
 
 from autoshard import compat
@@ -92,9 +91,9 @@ class Feeds:
 
         def borrow() -> None:
             if self._callbacks:
-                io_callback(lambda: None, None)
+                compat.io_callback(lambda: None, None)
             if tokens > 0:
-                io_callback(lambda: None, None, ordered=True)
+                compat.io_callback(lambda: None, None, ordered=True)
             if tokens > 1:
                 jax.debug.callback(lambda _: None, jnp.zeros(()), ordered=True)
 
