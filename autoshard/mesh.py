@@ -5,8 +5,10 @@ from __future__ import annotations
 import collections
 import copy
 import dataclasses
+import itertools
 import math
 import numbers
+import operator
 import os
 from collections.abc import Sequence
 from typing import Any
@@ -15,10 +17,11 @@ import jax
 import numpy as np
 from jax.sharding import AbstractMesh, AxisType, Mesh
 
-from autoshard.errors import AutoshardError
+from autoshard.errors import AutoshardError, shown
 from autoshard.hardware import Hardware, Target, absent, presets
 from autoshard.hardware.target import UNNAMED, platform_of, target_named
 
+MAX_DEVICES = 2**24
 _DEFAULT_NAMES = "xyzwvutsrqponmlkjihgfedcba"
 
 
@@ -167,7 +170,9 @@ def _checked_shape(shape: Any) -> tuple[int, ...]:
     given = shape.tolist() if isinstance(shape, np.ndarray) else shape
     sizes = tuple(given) if isinstance(given, (tuple, list)) else (given,)
     if not sizes or not all(isinstance(n, numbers.Integral) and not isinstance(n, bool) and int(n) > 0 for n in sizes):
-        raise AutoshardError(f"DeviceMesh: shape must be positive whole numbers, as in (2, 4), but got {shape!r}.")
+        raise AutoshardError(f"DeviceMesh: shape must be positive whole numbers, as in (2, 4), but got {shown(shape)}.")
+    if any(count > MAX_DEVICES for count in itertools.accumulate(map(int, sizes), operator.mul)):
+        raise AutoshardError(f"DeviceMesh: shape is too large: a mesh may have up to {MAX_DEVICES:,} devices.")
     return tuple(int(n) for n in sizes)
 
 
@@ -220,7 +225,7 @@ def _checked_hardware(hardware: Any, devices: tuple[Any, ...] | None, shape: tup
         hardware = Hardware.load(hardware)
     if not isinstance(hardware, Hardware):
         raise AutoshardError(
-            f"DeviceMesh: hardware must be a Hardware, a preset's name or a profile's path, but got {hardware!r}."
+            f"DeviceMesh: hardware must be a Hardware, a preset's name or a profile's path, but got {shown(hardware)}."
         )
     for name, values in (("bandwidth", hardware.bandwidth), ("latency", hardware.latency)):
         if isinstance(values, tuple) and len(values) != len(shape):

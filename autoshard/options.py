@@ -10,10 +10,11 @@ from pathlib import Path
 from typing import Any
 
 from autoshard import ilp
-from autoshard.errors import AutoshardError
+from autoshard.errors import AutoshardError, shown
+from autoshard.mesh import MAX_DEVICES
 from autoshard.plan import Plan
 from autoshard.stages import schedules
-from autoshard.units import parse_bytes
+from autoshard.units import parse_bytes, to_float
 
 
 @dataclasses.dataclass(frozen=True)
@@ -40,15 +41,17 @@ class Options:
         dump_dir: Any,
     ) -> Options:
         if time_limit is not None and not (_is(time_limit, numbers.Real) and time_limit > 0):
-            raise AutoshardError(f"time_limit must be a positive number of seconds, but got {time_limit!r}.")
+            raise AutoshardError(f"time_limit must be a positive number of seconds, but got {shown(time_limit)}.")
         if not (stages is None or stages == "auto" or (_is(stages, numbers.Integral) and stages > 0)):
-            raise AutoshardError(f'stages must be a positive whole number or "auto", but got {stages!r}.')
+            raise AutoshardError(f'stages must be a positive whole number or "auto", but got {shown(stages)}.')
+        if stages not in (None, "auto") and stages > MAX_DEVICES:
+            raise AutoshardError(f"stages is too large a number: no mesh has more than {MAX_DEVICES:,} devices.")
         if isinstance(plan, (str, os.PathLike)):
             plan = Plan.load(plan)
         if not (plan is None or isinstance(plan, Plan)):
-            raise AutoshardError(f"plan must be a Plan, or the path of a saved one, but got {plan!r}.")
+            raise AutoshardError(f"plan must be a Plan, or the path of a saved one, but got {shown(plan)}.")
         if schedule not in (None, *schedules.NAMES):
-            raise AutoshardError(f"schedule must be one of {schedules.NAMES}, but got {schedule!r}.")
+            raise AutoshardError(f"schedule must be one of {schedules.NAMES}, but got {shown(schedule)}.")
         if plan is not None:
             stages, schedule = _staging_of(plan, stages, schedule)
         try:
@@ -57,7 +60,7 @@ class Options:
             raise AutoshardError(f"solver: {error}") from None
         return Options(
             None if memory_limit is None else parse_bytes(memory_limit, "memory_limit"),
-            None if time_limit in (None, math.inf) else float(time_limit),
+            None if time_limit in (None, math.inf) else to_float(time_limit, "time_limit"),
             solver,
             plan,
             stages if stages in (None, "auto") else int(stages),
@@ -92,5 +95,5 @@ def _is(value: Any, kind: type) -> bool:
 
 def _folder(option: str, path: Any) -> Path | None:
     if not (path is None or isinstance(path, (str, os.PathLike))):
-        raise AutoshardError(f"{option} must be the path of a folder, but got {path!r}.")
+        raise AutoshardError(f"{option} must be the path of a folder, but got {shown(path)}.")
     return None if path is None else Path(path).expanduser().absolute()

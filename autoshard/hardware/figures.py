@@ -6,20 +6,27 @@ import dataclasses
 import math
 import numbers
 import os
+import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 
-from autoshard.errors import AutoshardError
+from autoshard.errors import AutoshardError, shown
 from autoshard.hardware.target import TARGETS
-from autoshard.units import parse_bytes
+from autoshard.units import parse_bytes, to_float
 
 _IR_NAMES = {"f": "float", "bf": "bfloat", "i": "int", "ui": "uint"}
 #: The collectives and ops whose times a factor can correct.
 COLLECTIVES = ("all-reduce", "all-gather", "reduce-scatter", "all-to-all", "collective-permute")
 OPS = ("convolution", "gather", "scatter", "sort", "transpose")
+#: Seconds, per byte or FLOP or collective, beyond which sums of costs could overflow.
+_SLOWEST = 1e100
+#: Names whose width NumPy and JAX disagree on, or that depends on the machine.
+_WITHOUT_WIDTH = re.compile(r"(float(ing)?|u?int(eger|p)?|complex(floating)?|u?long|c?longdouble|None)_?")
+#: NumPy counts these in bytes, and compilers in bits.
+_SHORT_CODE = re.compile(r"[fiu]\d+")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True, init=False, repr=False)
@@ -77,9 +84,9 @@ class Hardware:
         collective_factors: Mapping[str, Sequence[float]] | None = None,
     ) -> None:
         if not isinstance(name, str):
-            raise AutoshardError(f"Hardware: name must be a text, but got {name!r}.")
+            raise AutoshardError(f"Hardware: name must be a text, but got {shown(name)}.")
         if platform not in (None, *TARGETS):
-            raise AutoshardError(f"Hardware: platform must be one of {', '.join(TARGETS)}, but got {platform!r}.")
+            raise AutoshardError(f"Hardware: platform must be one of {', '.join(TARGETS)}, but got {shown(platform)}.")
         fields = {
             "flops": _rates(flops) if isinstance(flops, Mapping) else _number(flops, "flops"),
             "memory_bandwidth": _number(memory_bandwidth, "memory_bandwidth"),
@@ -140,15 +147,22 @@ class Hardware:
 
 def _number(value: Any, name: str) -> float:
     if isinstance(value, numbers.Real) and not isinstance(value, bool):
-        number = float(value)
+        number = to_float(value, f"Hardware: {name}")
         if (0 <= number < math.inf) if name == "latency" else number > 0:
-            return number
+            return _priceable(number, name, slowness=number if name == "latency" else 1 / number)
     wanted = "a number of seconds, zero or more" if name == "latency" else "a positive number"
-    raise AutoshardError(f"Hardware: {name} must be {wanted}, but got {value!r}.")
+    raise AutoshardError(f"Hardware: {name} must be {wanted}, but got {shown(value)}.")
+
+
+def _priceable(number: float, name: str, slowness: float) -> float:
+    if slowness > _SLOWEST:
+        size = "large" if number > 1 else "small"
+        raise AutoshardError(f"Hardware: {name} is {number:g}, too {size} a number to price. Check its unit.")
+    return number
 
 
 def _per_axis(value: Any, name: str) -> float | tuple[float, ...]:
-    if isinstance(value, (list, tuple, np.ndarray)) and np.ndim(np.array(value, object)) and len(value):
+    if (isinstance(value, (list, tuple)) or (isinstance(value, np.ndarray) and value.ndim)) and len(value):
         return tuple(_number(item, name) for item in value)
     return _number(value, name)
 
@@ -156,40 +170,54 @@ def _per_axis(value: Any, name: str) -> float | tuple[float, ...]:
 def _rates(rates: Mapping[Any, float]) -> dict[str, float]:
     if not rates:
         raise AutoshardError("Hardware: flops is empty. Give a rate, or a rate for at least one dtype.")
+    return dict(sorted((_dtype_name(key), _number(rate, "flops")) for key, rate in rates.items()))
+
+
+def _dtype_name(key: Any) -> str:
     try:
-        return dict(sorted((jnp.dtype(dtype).name, _number(rate, "flops")) for dtype, rate in rates.items()))
-    except TypeError as error:
-        raise AutoshardError(f'Hardware: a key of flops is not a dtype such as "bfloat16": {error}') from None
+        dtype = jnp.dtype(key)
+    except (TypeError, ValueError, SyntaxError, OverflowError, RecursionError):
+        dtype = np.dtype(object)
+    if not (jnp.issubdtype(dtype, jnp.number) or dtype == np.bool_):
+        raise AutoshardError(f'Hardware: a key of flops is not a dtype such as "bfloat16": {shown(key)}.')
+    word = key if isinstance(key, str) or key is None else getattr(key, "__name__", "")
+    if _WITHOUT_WIDTH.fullmatch(str(word)) or _SHORT_CODE.fullmatch(str(word)):
+        raise AutoshardError(
+            f"Hardware: the key {word!r} of flops is ambiguous: it does not give a width in bits, and NumPy reads it "
+            f'as {dtype.name}. Name the dtype in full, as in "float32", "bfloat16" or "int8".'
+        )
+    return dtype.name
 
 
 def _table(entries: Any, name: str, check: Callable[[Any, Any], tuple[str, Any]]) -> dict[str, Any]:
     if entries is not None and not isinstance(entries, Mapping):
-        raise AutoshardError(f"Hardware: {name} must be a mapping, but got {entries!r}.")
+        raise AutoshardError(f"Hardware: {name} must be a mapping, but got {shown(entries)}.")
     return dict(sorted(check(key, value) for key, value in (entries or {}).items()))
 
 
 def _factor(value: Any, name: str) -> float:
-    if isinstance(value, numbers.Real) and not isinstance(value, bool) and 0 <= float(value) < math.inf:
-        return float(value)
-    raise AutoshardError(f"Hardware: {name} must be a finite number, zero or more, but got {value!r}.")
+    is_number = isinstance(value, numbers.Real) and not isinstance(value, bool)
+    if is_number and 0 <= to_float(value, f"Hardware: {name}") < math.inf:
+        return _priceable(float(value), name, slowness=float(value))
+    raise AutoshardError(f"Hardware: {name} must be a finite number, zero or more, but got {shown(value)}.")
 
 
 def _op_factor(key: Any, value: Any) -> tuple[str, float]:
     if key not in OPS:
-        raise AutoshardError(f"Hardware: op_factors has the key {key!r}. Choose from {', '.join(OPS)}.")
+        raise AutoshardError(f"Hardware: op_factors has the key {shown(key)}. Choose from {', '.join(OPS)}.")
     return key, _factor(value, f"op_factors[{key!r}]")
 
 
 def _collective_factors(key: Any, value: Any) -> tuple[str, tuple[float, ...]]:
-    kind, *axes = str(key).split() or [""]
-    if kind not in COLLECTIVES or not all(axis.isdecimal() for axis in axes):
+    kind, *axes = (key.split() if isinstance(key, str) else []) or [""]
+    if kind not in COLLECTIVES or not all(axis.isdecimal() and len(axis) < 10 for axis in axes):
         raise AutoshardError(
-            f"Hardware: collective_factors has the key {key!r}. A key is one of {', '.join(COLLECTIVES)}, alone or "
-            'with the numbers of mesh axes, as in "all-reduce 0 1".'
+            f"Hardware: collective_factors has the key {shown(key)}. A key is one of {', '.join(COLLECTIVES)}, alone "
+            'or with the numbers of mesh axes, as in "all-reduce 0 1".'
         )
     name = f"collective_factors[{key!r}]"
     if not isinstance(value, (list, tuple)) or len(value) != 2:
-        raise AutoshardError(f"Hardware: {name} must be two numbers, for latency and bytes, but got {value!r}.")
+        raise AutoshardError(f"Hardware: {name} must be two numbers, for latency and bytes, but got {shown(value)}.")
     return collective_key(kind, sorted({int(axis) for axis in axes})), tuple(_factor(item, name) for item in value)
 
 

@@ -28,12 +28,15 @@ def read_problem(path: str | os.PathLike[str], *, max_bytes: int = MAX_BYTES) ->
     try:
         problem = _parse(json.loads(_read(pathlib.Path(path), max_bytes)))
         problem.validate()
-    except (json.JSONDecodeError, UnicodeDecodeError, RecursionError) as error:
+    except RecursionError:
+        raise FormatError(f"{path}: not valid JSON: it is nested too deeply") from None
+    except (json.JSONDecodeError, UnicodeDecodeError) as error:
         raise FormatError(f"{path}: not valid JSON: {error}") from None
     except (gzip.BadGzipFile, zlib.error, EOFError) as error:
         raise FormatError(f"{path}: damaged gzip data: {error}") from None
     except ValueError as error:
-        raise FormatError(f"{path}: {error}") from None
+        cause = "it holds too large a number" if "integer string conversion" in str(error) else error
+        raise FormatError(f"{path}: {cause}") from None
     return problem
 
 
@@ -106,10 +109,14 @@ class _Arrays:
             if (array := self._seen.get(key)) is not None:
                 return array
             array = np.array(row, float)
-        except (TypeError, ValueError, OverflowError):
+        except OverflowError:
+            raise ValueError(f"{name} holds too large a number") from None
+        except (TypeError, ValueError):
             raise ValueError(complaint) from None
         if not set(map(type, row)) <= {int, float} or not np.isfinite(array).all():
             raise ValueError(complaint)
+        if array.min() < -1e300:  # sums would overflow
+            raise ValueError(f"{name} holds too large a negative number")
         if shape is not None and len(row) != np.prod(shape):
             raise ValueError(f"{name} has {len(row)} entries, but needs {' x '.join(map(str, shape))}")
         self._seen[key] = array = np.where(array >= infinite, np.inf, array).reshape(shape or -1)

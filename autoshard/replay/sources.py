@@ -36,6 +36,10 @@ class Source(NamedTuple):
 def read(path: Path) -> Iterator[Source]:
     """The file stays open meanwhile, since a snapshot's arguments are read last."""
     try:
+        if path.exists() and not (path.is_file() or path.is_dir()):
+            raise AutoshardError(
+                f"{path} is a pipe or a device, whose size cannot be checked. Save it to a file first."
+            )
         file = path.open("rb")
     except OSError as error:
         raise AutoshardError(f"cannot read {path}: {error.strerror}.") from None

@@ -6,7 +6,7 @@ import collections
 import json
 from typing import Any
 
-from autoshard.errors import AutoshardError
+from autoshard.errors import AutoshardError, shown
 from autoshard.storage.records import FieldError, from_data
 from autoshard.version import __version__
 
@@ -22,10 +22,14 @@ def read(kind: str, version: int, text: str | bytes, where: str) -> dict[str, An
     try:
         data = json.loads(text.removeprefix("\ufeff") if isinstance(text, str) else text, object_pairs_hook=_object)
     except (ValueError, RecursionError, FieldError) as error:
-        raise AutoshardError(f"{where} is not a {kind} file, or is damaged: {error}. Save the {kind} again.") from None
+        raise AutoshardError(
+            f"{where} is not a {kind} file, or is damaged: {cause_of(error)}. Save the {kind} again."
+        ) from None
     found = data.get("format") if isinstance(data, dict) else None
     if found != f"autoshard-{kind}":
-        raise AutoshardError(f'{where} is not a {kind} file: its "format" is {found!r:.60}, not "autoshard-{kind}".')
+        raise AutoshardError(
+            f'{where} is not a {kind} file: its "format" is {shown(found, 60)}, not "autoshard-{kind}".'
+        )
     try:
         stated = from_data(int, data.get("version"), "version")
         if stated < 1:
@@ -38,6 +42,13 @@ def read(kind: str, version: int, text: str | bytes, where: str) -> dict[str, An
             f"{version}. Upgrade autoshard, or save the {kind} again with this release."
         )
     return {name: value for name, value in data.items() if name not in _ENVELOPE}
+
+
+def cause_of(error: Exception) -> str:
+    """A parser's error, with Python's own limits put in terms of the file."""
+    if isinstance(error, RecursionError):
+        return "it is nested too deeply"
+    return "it holds too large a number" if "integer string conversion" in str(error) else str(error)
 
 
 def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""Writes files so that a reader sees the old contents or the new ones, whenever the writer dies."""
+"""Reads files up to a limit, and writes them so that a reader sees the old contents or the new, if the writer dies."""
 
 from __future__ import annotations
 
@@ -12,6 +12,15 @@ from typing import BinaryIO
 
 #: What a killed writer leaves behind, beside the file that it meant to write.
 DRAFTS = ".autoshard-*.draft"
+
+
+def read_at_most(path: str | os.PathLike[str], limit: int) -> bytes | None:
+    """None for a file, pipe or device that holds more than ``limit`` bytes. Raises ``OSError``."""
+    with Path(path).expanduser().open("rb") as file:
+        if os.fstat(file.fileno()).st_size > limit:
+            return None
+        data = file.read(limit + 1)
+    return data if len(data) <= limit else None
 
 
 @contextlib.contextmanager

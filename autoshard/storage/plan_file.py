@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 import os
-from pathlib import Path
 from typing import Any
 
 from autoshard.errors import AutoshardError
@@ -13,7 +12,7 @@ from autoshard.plan import Plan, Tensor
 from autoshard.program import Trees
 from autoshard.stages.meshes import slowest_axis, stage_axis_name
 from autoshard.storage import documents, profile, records, trees
-from autoshard.storage.files import write_atomically
+from autoshard.storage.files import read_at_most, write_atomically
 from autoshard.storage.records import FieldError, inside
 
 VERSION = 1
@@ -32,11 +31,10 @@ def save(plan: Plan, path: str | os.PathLike[str]) -> None:
 
 def load(path: str | os.PathLike[str]) -> Plan:
     try:
-        with Path(path).expanduser().open("rb") as file:
-            text = file.read(MAX_BYTES + 1)
+        text = read_at_most(path, MAX_BYTES)
     except OSError as error:
         raise AutoshardError(f"cannot read a plan from {path}: {error.strerror}. Check the path.") from None
-    if len(text) > MAX_BYTES:
+    if text is None:
         raise AutoshardError(f"{path} is not a plan file: it is over the limit of {MAX_BYTES // 10**6} MB.")
     return loads(text, str(path))
 
@@ -51,7 +49,7 @@ def loads(text: str | bytes, where: str) -> Plan:
     try:
         return _read_plan(body, "", None)
     except (FieldError, RecursionError) as error:
-        problem = "it is nested too deeply" if isinstance(error, RecursionError) else error
+        problem = documents.cause_of(error)
         raise AutoshardError(f"{where} is not a valid plan file: {problem}. Save the plan again.") from None
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import codecs
+import collections
 import dataclasses
 import decimal
 import difflib
@@ -15,11 +16,16 @@ import tomllib
 from collections.abc import Mapping
 from typing import Any
 
-from autoshard.errors import AutoshardError
+from autoshard.errors import AutoshardError, shown
 from autoshard.hardware import Hardware, presets
-from autoshard.storage.files import write_atomically
+from autoshard.storage.documents import cause_of
+from autoshard.storage.files import read_at_most, write_atomically
+from autoshard.units import refuse_bits, split_quantity, to_float
 
 VERSION = 2
+MAX_BYTES = 1_000_000
+#: A key such as a.b.c, 32 deep. The memory that ``tomllib`` takes grows with the square of that depth.
+_DEEP_KEY = re.compile(r"""(?:\.[ \t]*+(?:[\w-]++|"(?:[^"\\\n]|\\.)*+"|'[^'\n]*+')[ \t]*+){32}""")
 
 #: Units to write, each with its size. Case matters: a GB is eight Gb.
 _PREFIXES = {"": 1, "k": 10**3, "M": 10**6, "G": 10**9, "T": 10**12, "P": 10**15}
@@ -71,16 +77,18 @@ def from_dict(data: Any) -> Hardware:
         raise AutoshardError(f"a hardware profile is a table of fields, but this is a {type(data).__name__}.")
     version = data.get("version")
     if type(version) is int and version > VERSION:
-        raise AutoshardError(f"version is {version}, but this autoshard reads up to {VERSION}. Upgrade autoshard.")
+        raise AutoshardError(
+            f"version is {shown(version)}, but this autoshard reads up to {VERSION}. Upgrade autoshard."
+        )
     for name, value in data.items():
         if name != "version" and name not in _FIELDS:
             close = difflib.get_close_matches(str(name).lower(), [*_FIELDS, "version"], 1)
             remedy = f"Did you mean {close[0]!r}?" if close else f"The fields are {', '.join(_FIELDS)}."
-            raise AutoshardError(f"{name!r} is not a field. {remedy}")
+            raise AutoshardError(f"{shown(name)} is not a field. {remedy}")
         if isinstance(value, Mapping) and (misplaced := [key for key in value if key in _FIELDS]):
             raise AutoshardError(f"{misplaced[0]} stands under [{name}]. Move it above the first [table].")
     if type(version) is not int or version < 1:
-        found = "missing" if version is None else repr(version)
+        found = "missing" if version is None else shown(version)
         raise AutoshardError(f"version is {found}. A hardware profile starts with version = {VERSION}.")
     for name, field in _FIELDS.items():
         if field.required and name not in data:
@@ -104,19 +112,33 @@ def save(hardware: Hardware, path: str | os.PathLike[str]) -> None:
 def load(path: str | os.PathLike[str]) -> Hardware:
     where = f"hardware profile {os.fspath(path)}"
     try:
-        raw = pathlib.Path(path).expanduser().read_bytes()
+        raw = read_at_most(path, MAX_BYTES)
     except OSError as error:
         raise AutoshardError(f"cannot read the {where}: {error.strerror}.") from None
+    if raw is None:
+        raise AutoshardError(f"{where}: it is over the limit of {MAX_BYTES // 10**6} MB. Check the path.")
+    text = _decoded(raw)
     try:
-        text = _decoded(raw)
-        is_json = text.lstrip().startswith("{")
-        return from_dict(json.loads(text, object_pairs_hook=_without_repeats) if is_json else tomllib.loads(text))
+        return from_dict(_parsed(text))
     except (tomllib.TOMLDecodeError, json.JSONDecodeError) as error:
         place = re.search(r"line (\d+)", str(error))
         line = f", in {text.split(chr(10))[int(place[1]) - 1].strip()[:100]!r}" if place else ""
         raise AutoshardError(f'{where}: {error}{line}. Write fields as in memory = "80 GB".') from None
+    except (RecursionError, ValueError) as error:
+        raise AutoshardError(f'{where}: {cause_of(error)}. Write fields as in memory = "80 GB".') from None
     except AutoshardError as error:
         raise AutoshardError(f"{where}: {str(error).removeprefix('Hardware: ')}") from None
+
+
+def _parsed(text: str) -> Any:
+    def number(digits: str) -> float:
+        return to_float(digits, shown(digits, 30))
+
+    if text.lstrip().startswith("{"):
+        return json.loads(text, object_pairs_hook=_without_repeats, parse_float=number)
+    if _DEEP_KEY.search(text):
+        raise RecursionError
+    return tomllib.loads(text, parse_float=number)
 
 
 def _decoded(raw: bytes) -> str:
@@ -130,8 +152,8 @@ def _decoded(raw: bytes) -> str:
 
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    names = [name for name, _ in pairs]
-    if repeated := [name for name in names if names.count(name) > 1]:
+    counts = collections.Counter(name for name, _ in pairs)
+    if repeated := [name for name, count in counts.items() if count > 1]:
         raise AutoshardError(f"{repeated[0]} is given twice. Remove one.")
     return dict(pairs)
 
@@ -145,12 +167,16 @@ def _read(value: Any, name: str, field: _Field) -> Any:
     if not isinstance(value, str) or not field.units:
         return value
     units = {"": 1, **field.units, **field.other_units}
-    match = re.fullmatch(r"\s*([+-]?(?:\d+\.?\d*|\.\d+)(?:[eE][+-]?\d{1,3})?|inf)\s*(\S*)\s*", value)
-    if match is None or match[2] not in units:
+    number, unit = split_quantity(value) or ("", "?")
+    if field.units is _BYTES:
+        refuse_bits(value, unit, name)
+    if unit not in units:
         raise AutoshardError(
-            f"{name} is {value!r}. Give a number such as 2.5, then one of the units {', '.join(field.units)}."
+            f"{name} is {shown(value)}. Give a number such as 2.5, then one of the units {', '.join(field.units)}."
         )
-    return float(decimal.Decimal(match[1]) * decimal.Decimal(str(units[match[2]])))
+    if not to_float(number, name, units[unit]):  # zero may have an exponent that no Decimal holds
+        return 0.0
+    return float(decimal.Decimal(number) * decimal.Decimal(str(units[unit])))
 
 
 def _written(value: Any, field: _Field) -> Any:

@@ -6,6 +6,7 @@ import dataclasses
 import functools
 import json
 import math
+import sys
 import types
 import typing
 from collections.abc import Collection, Mapping, Sequence
@@ -24,7 +25,10 @@ class FieldError(AutoshardError):
 
 
 def unexpected(field: str, wanted: str, data: Any) -> FieldError:
-    shown = json.dumps(data)
+    try:
+        shown = json.dumps(data)
+    except RecursionError:
+        shown = "nested too deeply"
     return FieldError(field, f"must be {wanted}, but is {shown if len(shown) <= 60 else shown[:57] + '...'}")
 
 
@@ -87,9 +91,11 @@ def _scalar(kind: type, data: Any, field: str) -> Any:
     if kind is float and data == "inf":
         return math.inf
     if kind in (int, float):
-        most = 2**63 if kind is int else 1e308
-        if type(data) in (int, float) and 0 <= data < most and (kind is float or data == int(data)):
+        most = 2**63 - 1 if kind is int else sys.float_info.max
+        if type(data) in (int, float) and 0 <= data <= most and (kind is float or data == int(data)):
             return kind(data)
+        if type(data) in (int, float) and data > most:
+            raise FieldError(field, f"is too large a number: the limit is {most:.3g}")
     elif type(data) is kind:
         return data
     raise unexpected(field, _WORDS[kind], data)

@@ -15,11 +15,12 @@ from typing import IO, Any
 
 import jax
 import numpy as np
-from jax.experimental import multihost_utils
 from jax.extend.mlir import deserialize_portable_artifact, ir
 from jax.interpreters import mlir
 
+from autoshard import compat
 from autoshard.errors import AutoshardError
+from autoshard.mesh import MAX_DEVICES
 from autoshard.plan import Plan
 from autoshard.program import Leaf, Program
 from autoshard.storage import documents, files, plan_file, portable, records
@@ -28,7 +29,7 @@ from autoshard.units import format_bytes
 VERSION = 1
 MAX_PROGRAM_BYTES = 2 * 10**9
 _MANIFEST, _PLAN, _PORTABLE, _EXACT = "snapshot.json", "plan.json", "program.stablehlo", "program.mlirbc"
-_ZIP_ERRORS = (zipfile.BadZipFile, zlib.error, EOFError, OSError, RuntimeError, ValueError)
+_ZIP_ERRORS = (zipfile.BadZipFile, zlib.error, EOFError, OSError, OverflowError, RuntimeError, ValueError)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -97,7 +98,7 @@ def _on_host(leaf: Any, described: Leaf) -> np.ndarray:
     if jax.dtypes.issubdtype(dtype, jax.dtypes.prng_key):
         leaf, dtype = jax.random.key_data(leaf), np.uint32
     if isinstance(leaf, jax.Array) and not leaf.is_fully_addressable:
-        leaf = multihost_utils.process_allgather(leaf, tiled=True)
+        leaf = compat.process_allgather(leaf, tiled=True)
     return np.asarray(leaf, dtype, order="C")
 
 
@@ -115,6 +116,8 @@ class Snapshot:
             self.manifest: Manifest = records.from_data(Manifest, body, "")
         except records.FieldError as error:
             raise self.damaged(f"in {_MANIFEST}, {error}") from None
+        if self.manifest.devices > MAX_DEVICES:
+            raise self.damaged(f"in {_MANIFEST}, devices is too large a number: the limit is {MAX_DEVICES:,}")
 
     def plan(self) -> Plan:
         plan = plan_file.loads(self._member(_PLAN, plan_file.MAX_BYTES), f"{_PLAN} in {self._path}")
@@ -152,6 +155,8 @@ class Snapshot:
         try:
             if (size := self._archive.getinfo(name).file_size) > limit:
                 raise self.damaged(f"{name} is {format_bytes(size)}, over its limit of {format_bytes(limit)}")
+            if self._archive.getinfo(name).compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
+                raise self.damaged(f"{name} is compressed in a way that cannot be unpacked within a limit")
             with self._archive.open(name) as member:
                 return member.read(size)
         except KeyError:
