@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from autoshard import boundary, compat, executable, hosts, placement
+from autoshard import boundary, compat, executable, hosts, nesting, placement
 from autoshard.arguments import Call, Parameters, abstract
 from autoshard.cache import CACHE
 from autoshard.compilation import Compilation, plan_key
@@ -78,16 +78,24 @@ def parallelize(
         >>> state, loss = step(state, batch)
         >>> print(step.plan(state, batch))
     """
-    options = Options.checked(
-        memory_limit=memory_limit,
-        time_limit=time_limit,
-        solver=solver,
-        plan=plan,
-        stages=stages,
-        schedule=schedule,
-        cache_dir=cache_dir,
-        dump_dir=dump_dir,
-    )
+    planning = {
+        "memory_limit": memory_limit,
+        "time_limit": time_limit,
+        "solver": solver,
+        "plan": plan,
+        "stages": stages,
+        "schedule": schedule,
+        "cache_dir": cache_dir,
+        "dump_dir": dump_dir,
+    }
+    options = Options.checked(**planning)
+    trees = {
+        "donate_argnums": donate_argnums,
+        "donate_argnames": donate_argnames,
+        "in_shardings": in_shardings,
+        "out_shardings": out_shardings,
+    }
+    given = [name for name, value in (trees | planning).items() if jax.tree.leaves(value)]
 
     def wrap(fn: Callable[..., Any]) -> Parallelized:
         if not callable(fn):
@@ -95,7 +103,7 @@ def parallelize(
                 f"parallelize takes a function first, but got {fn!r}. As a decorator, write @parallelize(mesh=mesh)."
             )
         parameters = Parameters(fn, (static_argnums, static_argnames), (donate_argnums, donate_argnames))
-        return Parallelized(fn, mesh, parameters, (in_shardings, out_shardings), options)
+        return Parallelized(fn, mesh, parameters, (in_shardings, out_shardings), options, given)
 
     return wrap if fn is None else wrap(fn)
 
@@ -128,10 +136,18 @@ class Parallelized:
     """A function that ``parallelize`` has wrapped."""
 
     def __init__(
-        self, fn: Callable[..., Any], mesh: Any, parameters: Parameters, pins: tuple[Any, Any], options: Options
+        self,
+        fn: Callable[..., Any],
+        mesh: Any,
+        parameters: Parameters,
+        pins: tuple[Any, Any],
+        options: Options,
+        given: Sequence[str] = (),
     ) -> None:
+        """``given`` names the options that the user set, and that only a planned call honours."""
         functools.update_wrapper(self, fn, updated=())
         self._fn, self._parameters, self._pins, self._options = fn, parameters, pins, options
+        self._given = given
         self._variants: dict[Hashable, _Variant] = {}
         self._agreed: set[Hashable] = set()
         self._warm: _Warm | None = None
@@ -171,7 +187,8 @@ class Parallelized:
 
     def plan(self, *args: Any, **kwargs: Any) -> Plan:
         """The plan for these arguments, which may be ``ShapeDtypeStruct``s. Nothing is allocated or compiled."""
-        compilation, variant = self._find(self._parameters.flatten(args, kwargs))
+        with hosts.at_work(self.mesh):
+            compilation, variant = self._find(self._parameters.flatten(args, kwargs))
         return dataclasses.replace(compilation.plan, name=variant.name, trees=variant.trees)
 
     def lower(self, *args: Any, **kwargs: Any) -> jax.stages.Lowered:
@@ -182,7 +199,8 @@ class Parallelized:
 
     def audit(self, *args: Any, **kwargs: Any) -> Any:
         """Compiles the step, and sets the predicted collectives and memory beside XLA's. Nothing is run."""
-        return self._find_for_devices(self._parameters.flatten(args, kwargs))[0].audit()
+        with hosts.at_work(self.mesh):
+            return self._find_for_devices(self._parameters.flatten(args, kwargs))[0].audit()
 
     def snapshot(
         self, path: str | os.PathLike[str], args: Sequence[Any], kwargs: Any = None, *, include_args: bool = True
@@ -203,7 +221,8 @@ class Parallelized:
     def release(self) -> None:
         """Frees this function's plans and executables, once the calls in flight have returned."""
         self._warm = None
-        for variant in list(self._variants.values()):
+        variants, self._variants = self._variants, {}
+        for variant in list(variants.values()):
             CACHE.discard(variant.key)
 
     def _checked(self, mesh: Any) -> DeviceMesh:
@@ -217,6 +236,7 @@ class Parallelized:
 
     def _inline(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Under jit, grad or vmap, the outer transformation owns the program, and this is an ordinary jit."""
+        nesting.warn_of_dropped(getattr(self._fn, "__name__", type(self._fn).__name__), self._given)
         positions, names = self._parameters.static
         jitted = jax.jit(self._fn, static_argnums=positions, static_argnames=names)
         return call_inline(jitted, lambda: self.mesh, args, kwargs)
@@ -224,7 +244,7 @@ class Parallelized:
     def _prepare_everywhere(self, call: Call, look: tuple[Any, ...]) -> tuple[Compilation, _Warm]:
         """Processes compare plans on a signature's first run. That much is the same in each, whatever it has cached."""
         signature = self._signature(call)
-        if signature in self._agreed:
+        if signature in self._agreed or not hosts.is_shared(self.mesh):
             return self._prepare(call, look)
         prepared = hosts.prepare_together(self.mesh, lambda: self._prepare(call, look), lambda found: found[0].plan)
         self._agreed.add(signature)
@@ -273,6 +293,9 @@ class Parallelized:
         request = plan_key(planner)
         key = (request, array_mesh(mesh), options.cache_dir, options.dump_dir, program.identity, imitation is None)
         compilation = CACHE.get(key, lambda: Compilation(planner, request, imitates=imitation is not None))
+        for old, stale in self._variants.copy().items():
+            if stale.key not in CACHE:
+                self._variants.pop(old, None)
         variant = self._variants[signature] = _Variant(key, program.name, program.trees)
         return compilation, variant
 
@@ -287,7 +310,7 @@ def _look_of(leaf: Any) -> tuple[Any, ...]:
     if isinstance(leaf, np.ndarray):
         return type(leaf), leaf.shape, leaf.dtype
     if isinstance(leaf, jax.Array):
-        return type(leaf), leaf.shape, leaf.dtype, leaf.sharding, leaf.is_deleted()
+        return type(leaf), leaf.shape, leaf.dtype, getattr(leaf, "weak_type", False), leaf.sharding, leaf.is_deleted()
     return (type(leaf),) if isinstance(leaf, (int, float, complex, np.generic)) else (object(),)
 
 

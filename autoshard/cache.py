@@ -66,6 +66,10 @@ class Cache:
                 self._entries.move_to_end(key)
             return self._entries.get(key)
 
+    def __contains__(self, key: Hashable) -> bool:
+        with self._lock:
+            return key in self._entries
+
     def discard(self, key: Hashable) -> None:
         with self._lock:
             self._entries.pop(key, None)

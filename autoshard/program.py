@@ -133,7 +133,8 @@ def trace(
     """
     arguments = describe_arguments(parameters, call)
     positions, names = parameters.static
-    jitted = jax.jit(fn, static_argnums=positions, static_argnames=names, keep_unused=True)
+    # JAX keeps each trace, and the module that it was lowered to, for as long as the traced function lives.
+    jitted = jax.jit(functools.partial(fn), static_argnums=positions, static_argnames=names, keep_unused=True)
 
     def attempt(context: Any, shardings: Iterable[Any] = itertools.repeat(None)) -> Program:
         args, kwargs = call.rebuild(map(Leaf.struct, arguments, shardings))

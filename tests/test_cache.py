@@ -107,6 +107,45 @@ def test_memory_is_flat_over_200_cycles():
     assert later_objects - objects < 180 * 25  # a compile makes thousands
 
 
+def scanning(x):
+    return jax.lax.scan(lambda total, row: (total + row.sum(), None), 0.0, x)[0]
+
+
+def calling_back(x):
+    return jax.pure_callback(lambda x: x, x, x) * 2
+
+
+def staged(x):
+    return autoshard.stage_boundary(x @ x.T) @ x
+
+
+@pytest.mark.parametrize(
+    ("fn", "stages", "way"), [(scanning, None, "release"), (calling_back, None, "clear_cache"), (staged, 2, "eviction")]
+)
+def test_a_signature_leaves_nothing_while_its_function_lives(fn, stages, way, monkeypatch):
+    monkeypatch.setattr(cache.CACHE, "_max_size", 1)
+    step = autoshard.parallelize(fn, eager_mesh(2), stages=stages)
+    step(normal(2, 2)).block_until_ready()
+    entry = cache.CACHE.peek(step._warm.variant.key)
+    held = [weakref.ref(x) for x in (entry, entry.planner.program.mlir)]
+    del entry
+    {"release": step.release, "clear_cache": autoshard.clear_cache, "eviction": lambda: step.plan(normal(2, 4))}[way]()
+    for _ in range(3):  # each of JAX's weak caches lets go of the next one's key
+        if any(reference() for reference in held):
+            gc.collect()
+    assert [reference() for reference in held] == [None, None]
+
+
+def test_a_function_forgets_the_signatures_that_the_cache_has_dropped(monkeypatch):
+    monkeypatch.setattr(cache.CACHE, "_max_size", 2)
+    step = autoshard.parallelize(jnp.sum, eager_mesh(2))
+    for length in range(1, 5):
+        step(normal(length))
+    assert (len(step._variants), len(step._agreed)) == (2, 0)
+    step.release()
+    assert not step._variants
+
+
 def test_plans_persist_and_a_damaged_entry_is_replaced(tmp_path, monkeypatch):
     def plan(**options):
         return autoshard.parallelize(sgd_step, eager_mesh(2, 2), **options).plan(*mlp_inputs())

@@ -1,7 +1,13 @@
 """One test for each thing that autoshard assumes about JAX's internals."""
 
 import gc
+import importlib.util
+import pathlib
+import pkgutil
 import re
+import subprocess
+import sys
+import types
 import weakref
 
 import jax
@@ -14,8 +20,9 @@ from jax.interpreters import mlir
 from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
-from autoshard import compat
-from tests.harness import check, eager_mesh, normal, struct
+import autoshard
+from autoshard import AutoshardError, compat
+from tests.harness import assert_same, check, eager_mesh, normal, struct
 
 X = normal(8, 8)
 
@@ -162,3 +169,72 @@ def test_an_array_can_be_made_weakly_typed():
     weak = compat.weakly_typed(x)
     assert (weak.weak_type, weak.sharding) == (True, x.sharding)
     np.testing.assert_array_equal(weak, X)
+
+
+BORROWED = [value for value in vars(compat).values() if isinstance(value, compat.Borrowed)]
+SUPPORTED = "supports jax 0.10.2 to 0.12.1"
+PACKAGE = pathlib.Path(autoshard.__file__).parent
+
+
+@pytest.mark.parametrize("name", BORROWED, ids=lambda name: name.path)
+def test_each_borrowed_name_exists_and_is_named_once_it_is_gone(name, monkeypatch):
+    name.get()
+    module, _, attributes = name.path.partition(":")
+    monkeypatch.delattr(importlib.import_module(module), attributes.partition(".")[0])
+    spec = importlib.util.find_spec("autoshard.compat")
+    spec.loader.exec_module(importlib.util.module_from_spec(spec))
+    assert name.find() is None
+    with pytest.raises(AutoshardError, match=f"{name.feature} needs {module}.{attributes}, .*{SUPPORTED}"):
+        name()
+
+
+def test_a_step_needs_only_the_names_for_planning_compiling_and_calling(monkeypatch):
+    """JAX uses these names too, so they are hidden only from autoshard."""
+    needed = {name.path for name in BORROWED if re.fullmatch("(planning|compiling|calling) a step", name.feature)}
+
+    def resolve(path):
+        return pkgutil.resolve_name(path if path in needed else "jax:gone")
+
+    monkeypatch.setattr(compat, "pkgutil", types.SimpleNamespace(resolve_name=resolve))
+    monkeypatch.setattr(compat, "ArrayImpl", None)
+    step = autoshard.parallelize(lambda x: x * jnp.ones((), jnp.bfloat16), eager_mesh(2))
+    assert_same(step(X), X)
+    assert [step(x).dtype for x in (jnp.asarray(1.0), jnp.float32(1))] == [jnp.bfloat16, jnp.float32]
+    with pytest.raises(AutoshardError, match=f"a step with effects needs .*{SUPPORTED}"):
+        autoshard.parallelize(lambda x: io_callback(np.sin, x, x), eager_mesh(2))(X)
+    needed.clear()
+    with pytest.raises(AutoshardError, match=f"planning a step needs .*{SUPPORTED}"):
+        step.plan(X[0])
+
+
+def test_private_options_and_attributes_of_lowering_are_named_too():
+    with pytest.raises(AutoshardError, match=f"_private_parameters.*{SUPPORTED}"):
+        compat.lower(types.SimpleNamespace(lower=lambda lowering_platforms: None), "cpu")
+    with pytest.raises(AutoshardError, match=f"compile_args.*{SUPPORTED}"):
+        compat.stablehlo(types.SimpleNamespace(compiler_ir=str))
+
+
+def test_the_import_needs_no_borrowed_module_changes_no_setting_and_starts_no_backend():
+    modules = {name.path.partition(":")[0] for name in BORROWED} - {"jax.interpreters.mlir"}
+    script = f"""
+import sys, jax, jax.extend.core, jax.extend.mlir.dialects.sdy
+from jax._src import xla_bridge
+before = dict(jax.config.values)
+sys.modules.update(dict.fromkeys({modules}))
+import autoshard
+assert jax.config.values == before and not xla_bridge.backends_are_initialized()
+try:
+    autoshard.parallelize(abs)(1)
+except autoshard.AutoshardError as error:
+    print(error)
+"""
+    assert SUPPORTED in subprocess.check_output([sys.executable, "-c", script], text=True)
+
+
+def test_nothing_private_or_experimental_is_imported():
+    lines = [line for path in PACKAGE.rglob("*.py") for line in path.read_text().splitlines()]
+    assert not [line for line in lines if re.match(r"\s*(from|import) (jaxlib|jax\b.*\b(_src|experimental))\b", line)]
+
+
+def test_the_oldest_supported_jax_is_the_one_required():
+    assert f'"jax>={compat.OLDEST_JAX}"' in (PACKAGE.parent / "pyproject.toml").read_text()
