@@ -21,7 +21,7 @@ from autoshard.kernels.lowering import final_rules
 from autoshard.mesh import DeviceMesh, array_mesh, processes_of
 from autoshard.ops.kernel import Call
 from autoshard.plan import Plan, Tensor, shardings
-from autoshard.program import Program, Trees
+from autoshard.program import Leaf, Program, Trees
 from autoshard.spmd.quirks import options_against_quirks
 from autoshard.spmd.stacking import with_stacked_shards
 
@@ -130,23 +130,26 @@ def _lower(program: Program, plan: Layouts, module: Module, trace: Callable[...,
         bool(processes_of(plan.mesh)),
     )
 
+    def shard_type(leaf: Leaf, tensor: Tensor) -> Any:
+        return jax.typeof(0).update(
+            shape=tuple(n // math.prod(sizes[a] for a in axes) for n, axes in zip(leaf.shape, tensor.axes)),
+            dtype=leaf.dtype,
+            weak_type=leaf.weak_type,
+            sharding=jax.NamedSharding(jax.sharding.get_abstract_mesh(), jax.P()),
+        )
+
     def on_shards(*shards: Any) -> list[Any]:
-        body.results = [
-            jax.typeof(0).update(
-                shape=tuple(n // math.prod(sizes[a] for a in axes) for n, axes in zip(leaf.shape, tensor.axes)),
-                dtype=leaf.dtype,
-                weak_type=leaf.weak_type,
-                sharding=jax.NamedSharding(jax.sharding.get_abstract_mesh(), jax.P()),
-            )
-            for leaf, tensor in zip(program.results, plan.results)
-        ]
-        return _shard_p.bind(*shards, body=body)
+        body.results = list(map(shard_type, program.results, plan.results))
+        types = map(shard_type, program.arguments, plan.arguments)
+        operands = [jax.lax.full(type.shape, 0, type.dtype) if x is None else x for x, type in zip(shards, types)]
+        return _shard_p.bind(*operands, body=body)
 
     def run(*leaves: Any) -> list[Any]:
         if plan.mesh.size == 1:
             return on_shards(*leaves)
         in_specs, out_specs = tuple(t.spec for t in plan.arguments), [t.spec for t in plan.results]
-        return jax.shard_map(on_shards, mesh=mesh, in_specs=in_specs, out_specs=out_specs, check_vma=False)(*leaves)
+        given = [leaf if leaf.size else None for leaf in leaves]  # the partitioner can fail on empty operands
+        return jax.shard_map(on_shards, mesh=mesh, in_specs=in_specs, out_specs=out_specs, check_vma=False)(*given)
 
     structs = [leaf.struct(sharding) for leaf, sharding in zip(program.arguments, shardings(plan.arguments, plan.mesh))]
     try:

@@ -10,12 +10,17 @@ from typing import NamedTuple
 
 import numpy as np
 
+from autoshard.errors import AutoshardError
 from autoshard.ir import Type
 
 #: Strategies grow exponentially with the number of axes, so beyond this many, neighbours are searched as one.
+#: If pins keep them apart, each axis is tried in only a few places.
 MAX_AXES = 3
+MAX_PINNED_AXES = 8
 
 Axes = tuple[int, ...]
+#: For each axis, the factors or dimensions that it may split.
+Offers = tuple[tuple[int, ...], ...]
 
 
 class Layout(NamedTuple):
@@ -73,7 +78,16 @@ class Grid:
         while len(members) > MAX_AXES and (places := list(filter(joinable, range(len(members) - 1)))):
             i = min(places, key=unlikeness)
             members[i : i + 2] = [members[i] + members[i + 1]]
+        if len(members) > MAX_PINNED_AXES:
+            raise AutoshardError(
+                f"the pins and constraints tell {len(members)} mesh axes apart, and the limit is {MAX_PINNED_AXES}. "
+                "Merge some axes of the mesh, or pin neighbouring axes together."
+            )
         return cls(shape, members, pinned)
+
+    @property
+    def is_large(self) -> bool:
+        return len(self.axes) > MAX_AXES
 
     def _size(self, axes: Axes) -> int:
         return math.prod(self.sizes[axis] for axis in axes)
@@ -98,21 +112,25 @@ class Grid:
         """The type of one device's shard."""
         return Type(tuple([n // self.size(axes) for n, axes in zip(type.shape, layout.dims)]), type.dtype)
 
-    def spreads(self, sizes: Sequence[int], any_order: bool = False) -> Iterator[tuple[Axes, ...]]:
+    def spreads(
+        self, sizes: Sequence[int], any_order: bool = False, offers: Offers | None = None
+    ) -> Iterator[tuple[Axes, ...]]:
         """Every way to give each axis to one of ``sizes`` that it divides, or to none. The first gives none away."""
-        candidates = [None, *(i for i, size in enumerate(sizes) if size != 1)]
-        for owners in itertools.product(candidates, repeat=len(self.axes)):
+        everywhere = [[i for i, size in enumerate(sizes) if size != 1]] * len(self.axes)
+        for owners in itertools.product(*([None, *own] for own in offers or everywhere)):
             shares = [tuple(a for a in self.axes if owners[a] == i) for i in range(len(sizes))]
             if all(size % self.size(share) == 0 for size, share in zip(sizes, shares)):
                 orders = [[p for p in itertools.permutations(s) if any_order or p in self._orders] for s in shares]
                 yield from itertools.product(*orders)
 
-    def layouts(self, shape: Sequence[int], partial: bool = False, any_order: bool = False) -> list[Layout]:
+    def layouts(
+        self, shape: Sequence[int], partial: bool = False, any_order: bool = False, offers: Offers | None = None
+    ) -> list[Layout]:
         """Every layout of a tensor, replicated first."""
         sizes = [size or 1 for size in shape]
         return [
             Layout(dims, pending)
-            for dims in self.spreads(sizes, any_order)
+            for dims in self.spreads(sizes, any_order, offers)
             for pending in (subsets(self.unused(Layout(dims))) if partial else [()])
         ]
 

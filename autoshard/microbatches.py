@@ -11,6 +11,7 @@ import jax
 import jax.numpy as jnp
 
 from autoshard.errors import AutoshardError
+from autoshard.ops.rules import MOST_GAIN
 
 _AUX_MODES = ("stack", "concat", "mean", "sum")
 
@@ -67,8 +68,8 @@ def value_and_grad(
             inputs = [microbatch.get(i, x) for i, x in enumerate(args)]
             for i in keys:
                 inputs[i] = jax.tree.map_with_path(functools.partial(_fold_in, index, i), args[i])
-            value, grads = jax.value_and_grad(loss, wanted, has_aux)(*inputs, **kwargs)
             share = None if weight is None else _checked_weight(weight(*(microbatch[i] for i in batches)))
+            value, grads = _differentiated(loss, wanted, has_aux, share)(*inputs, **kwargs)
             return share, *(value if has_aux else (value, None)), grads
 
         steps = (jnp.arange(count, dtype=jnp.int32), slices)
@@ -104,6 +105,24 @@ def grad(
     return gradient
 
 
+def _bounded(share: Any) -> Any:
+    """The part of a weight that scales gradients. Their reduction is only put off past a factor with a known bound."""
+    return jax.lax.clamp(*(jnp.asarray(x, share.dtype) for x in (-MOST_GAIN, share, MOST_GAIN)))
+
+
+def _differentiated(loss: Callable[..., Any], wanted: Sequence[int], has_aux: bool, share: Any) -> Callable[..., Any]:
+    """The rest of the weight, which is 1 for all but a huge one, goes into the gradients at their source."""
+    if share is None:
+        return jax.value_and_grad(loss, wanted, has_aux)
+
+    def scaled(*args: Any, **kwargs: Any) -> tuple[Any, Any]:
+        outputs = loss(*args, **kwargs)
+        value = jnp.asarray(outputs[0] if has_aux else outputs)
+        return value * jnp.maximum(abs(share) / MOST_GAIN, 1).astype(value.dtype), outputs
+
+    return lambda *args, **kwargs: jax.grad(scaled, wanted, has_aux=True)(*args, **kwargs)[::-1]
+
+
 def _loop(one: Callable[..., Any], steps: Any, shapes: Any, modes: Any) -> Any:
     """Runs ``one`` on each row of ``steps``, and joins each leaf of its outputs as ``modes`` says.
 
@@ -113,6 +132,7 @@ def _loop(one: Callable[..., Any], steps: Any, shapes: Any, modes: Any) -> Any:
     kinds = tree.flatten_up_to(modes)
     summed = [i for i, kind in enumerate(kinds) if kind in ("mean", "sum")]
     listed = [i for i, kind in enumerate(kinds) if kind not in ("mean", "sum")]
+    first_gradient = len(jax.tree.leaves(shapes[:-1]))
 
     def terms_of(step: Any) -> Any:
         share, *outputs = one(*step)
@@ -121,7 +141,8 @@ def _loop(one: Callable[..., Any], steps: Any, shapes: Any, modes: Any) -> Any:
             if kind in ("mean", "sum", "rows"):
                 terms[i] = terms[i].astype(_sum_type(structs[i].dtype, kind))
             if kind in ("mean", "rows") and share is not None:  # a mean over nothing is NaN, and zero times NaN too
-                terms[i] = jnp.where(share != 0, terms[i] * share.astype(terms[i].dtype), 0)
+                factor = share if i < first_gradient else _bounded(share)
+                terms[i] = jnp.where(share != 0, terms[i] * factor.astype(terms[i].dtype), 0)
         share = jnp.ones((), _sum_type(float, "mean")) if share is None else share
         return [share, *(terms[i] for i in summed)], [terms[i] for i in listed]
 

@@ -13,7 +13,7 @@ def pytest_addoption(parser):
     parser.addoption("--platform", choices=["cuda", "tpu"], help="the compiler that tests/accelerators are run on")
 
 
-def pytest_configure(config):
+def quick_flags():
     """Most of a test's time goes to generating machine code for tiny arrays, so ask XLA to take less care over it."""
     flags = [
         "--xla_backend_optimization_level=0",
@@ -22,8 +22,12 @@ def pytest_configure(config):
     ]
     if jax.__version_info__ < (0, 11):
         flags.append("--xla_cpu_use_fusion_emitters=false")
+    return " ".join(flags)
+
+
+def pytest_configure(config):
     if not config.getoption("--thorough") and not config.getoption("--platform"):
-        os.environ.setdefault("XLA_FLAGS", " ".join(flags))
+        os.environ.setdefault("XLA_FLAGS", quick_flags())
 
 
 @pytest.fixture

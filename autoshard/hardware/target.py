@@ -19,6 +19,8 @@ class Target:
         platform: What JAX lowers for.
         runs_depth_first: It puts off what nothing waits for. Other compilers search for a lean order.
         widens_halves: It holds 16-bit floats as float32 while it reduces, convolves or sends them.
+        widens_shorts: It sends 16-bit integers as 32-bit ones while it sums them across devices.
+        skips_padding: Some of its convolutions pass over padding, where others multiply by zeros.
         narrows_gathers: It gathers float32 as bfloat16 where only matrix multiplies of default precision read it.
         fuses_into_matmuls: Elementwise work on a matrix multiply's operands needs no memory of its own.
         tile: What it pads the two innermost dimensions of an array to.
@@ -30,6 +32,8 @@ class Target:
     platform: str
     runs_depth_first: bool = False
     widens_halves: bool = False
+    widens_shorts: bool = False
+    skips_padding: bool = False
     narrows_gathers: bool = False
     fuses_into_matmuls: bool = False
     tile: tuple[int, int] | None = None
@@ -60,11 +64,12 @@ TARGETS = {
             "cpu",
             runs_depth_first=True,
             widens_halves=True,
+            skips_padding=True,
             options={"xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"},
         ),
         # Full float32 cannot use the tensor cores, which are 7.4 times as fast on an H100 and 8 times on an A100.
-        Target("cuda", passes={"HIGHEST": 7.5}),
-        Target("rocm", passes={"HIGHEST": 4.0}),
+        Target("cuda", widens_shorts=True, passes={"HIGHEST": 7.5}),
+        Target("rocm", widens_shorts=True, passes={"HIGHEST": 4.0}),
         Target(
             "tpu",
             narrows_gathers=True,

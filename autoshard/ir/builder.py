@@ -57,6 +57,13 @@ class Builder:
     def convert(self, x: Value, dtype: str) -> Value:
         return x if x.type.dtype == dtype else self.value("convert", [x], x.type.with_dtype(dtype))
 
+    def bitcast(self, x: Value, type: Type) -> Value:
+        return x if x.type == type else self.value("bitcast_convert", [x], type)
+
+    def bits(self, x: Value) -> Value:
+        """A float's bits as an unsigned integer, and anything else as it is."""
+        return self.bitcast(x, x.type.with_dtype(f"ui{x.type.itemsize * 8:.0f}")) if x.type.is_float else x
+
     def reshape(self, x: Value, shape: Iterable[int]) -> Value:
         type = x.type.with_shape(shape)
         return x if type == x.type else self.value("reshape", [x], type)

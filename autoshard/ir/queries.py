@@ -50,6 +50,11 @@ def splat(value: Value) -> float | None:
     return float(text) if value.type.is_float else int(text)
 
 
+def is_zero(value: Value) -> bool:
+    """Whether every bit of ``value`` is known to be zero, which those of -0.0 are not."""
+    return splat(value) == 0 and "-" not in (splat_text(value) or "")
+
+
 def use_counts(block: Block) -> collections.Counter[Value]:
     """How often each value is an operand or a block's result, at any depth."""
     uses = list(block.results)

@@ -39,6 +39,7 @@ class _Decomposition:
         for op, rule in self.rules.items():
             for factor in factors_in(rule.operands) - factors_in(rule.results) if rule else ():
                 is_last = op.results == region.results and rule is not None and factor in rule.summed
+                is_last &= op.results[0].type.dtype != "f16"  # whose terms could overflow
                 summed.add(self._sets[op, factor])
                 sizes[self._sets[op, factor]] *= is_last
         for value in region.args + [v for op in ops for v in op.results]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from autoshard.ir import Op, Type, Value, attributes
-from autoshard.ir.queries import splat, splat_text
+from autoshard.ir.queries import is_zero, splat_text
 from autoshard.layout import Layout
 from autoshard.ops.device import DeviceBuilder
 from autoshard.ops.record import Record
@@ -28,7 +28,7 @@ def remake(b: DeviceBuilder, op: Op, layout: Layout, scalar: Sequence[Value]) ->
         shard = b.value("constant", [], type, value=f"dense<{text}> : {type}")
     else:
         shard = b.cut(b.value("constant", [], op.result.type, value=op.attrs["value"]), layout.dims)
-    return b.mask(shard, layout.partial) if layout.partial and splat(op.result) != 0 else shard
+    return b.mask(shard, layout.partial) if layout.partial and not is_zero(op.result) else shard
 
 
 def _iota(b: DeviceBuilder, type: Type, dim: int, layout: Layout) -> Value:

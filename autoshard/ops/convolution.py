@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
 from autoshard.hardware import Target
-from autoshard.ir import Op, Type, Value, attributes
+from autoshard.ir import Block, Op, Type, Value, attributes
 from autoshard.layout import Axes, Grid
-from autoshard.ops.device import DeviceBuilder
+from autoshard.ops.device import INDEX, DeviceBuilder
 from autoshard.ops.dot import Matmul
 from autoshard.ops.record import Dims, Exchange, Work, resized
 from autoshard.ops.rules import Rule, Strategy, can_be_partial
@@ -17,6 +18,14 @@ from autoshard.ops.rules import Rule, Strategy, can_be_partial
 
 class Halo(NamedTuple):
     """The elements that a shard borrows from each neighbour, and the padding of the convolution that it then runs."""
+
+    before: int
+    after: int
+    padding: tuple[int, int]
+
+
+class Trim(NamedTuple):
+    """The borrowed elements that a shard drops again, and the padding of the convolution that it then runs."""
 
     before: int
     after: int
@@ -146,20 +155,67 @@ class Convolution(Matmul):
     def on_device(self, b: DeviceBuilder, op: Op, strategy: Strategy, operands: list[Value]) -> list[Value]:
         dims = attributes.conv_dimensions(op.attrs["dimension_numbers"])
         lhs, rhs = operands
-        padding = []
+        forms, tells_apart = [], _may_skip_padding(b, op)
         for dim, window in zip(dims.lhs[2:], windows(op)):
-            if axes := strategy.operands[0].dims[dim]:
-                halo = window.halo(b.grid.size(axes))
-                assert halo is not None
-                lhs = _exchange_halos(b, lhs, dim, axes, halo.before, halo.after)
-                padding.append(halo.padding)
-            else:
-                padding.append(window.padding)
-        changed = {"padding": attributes.matrix(padding)} if padding else {}
+            axes = strategy.operands[0].dims[dim]
+            halo = window.halo(b.grid.size(axes)) if axes else Halo(0, 0, window.padding)
+            assert halo is not None
+            lhs = _exchange_halos(b, lhs, dim, axes, halo.before, halo.after) if axes else lhs
+            forms.append(_by_place(halo, window, b.grid.size(axes)) if tells_apart else [Trim(0, 0, halo.padding)])
         features = b.grid.size(strategy.operands[1].dims[dims.rhs[0]])
-        for name in ("feature_group_count", "batch_group_count"):
-            changed[name] = attributes.i64(max(1, attributes.integer(op.attrs[name]) // features))
-        return resized(b, op, strategy, [lhs, rhs], **changed)
+        names = ("feature_group_count", "batch_group_count")
+        counts = {name: attributes.i64(max(1, attributes.integer(op.attrs[name]) // features)) for name in names}
+
+        def convolve(b: DeviceBuilder, trims: Sequence[Trim]) -> list[Value]:
+            x = lhs
+            for dim, (before, after, _) in zip(dims.lhs[2:], trims):
+                x = b.slice_along(x, dim, before, x.shape[dim] - after) if before or after else x
+            padding = {"padding": attributes.matrix(trim.padding for trim in trims)} if trims else {}
+            return resized(b, op, strategy, [x, rhs], **counts, **padding)
+
+        first, *others = itertools.product(*forms)
+        if not others:
+            return convolve(b, first)
+        index = b.full(0, INDEX)
+        for dim, own in zip(dims.lhs[2:], forms):
+            if len(own) > 1:
+                index = b.elementwise("multiply", index, b.full(len(own), INDEX))
+                index = b.elementwise("add", index, _place(b, strategy.operands[0].dims[dim]))
+        branches = [Block([], (inner := b.nested()).ops, convolve(inner, trims)) for trims in (first, *others)]
+        return b.add("case", [index], [branches[0].results[0].type], regions=branches)
+
+
+def _may_skip_padding(b: DeviceBuilder, conv: Op) -> bool:
+    """The CPU's fast convolutions multiply by padding. In a loop or a branch, XLA uses them only for some layouts."""
+    type, sides = conv.result.type, windows(conv)
+    if not b.target.skips_padding or not (type.is_float or type.is_complex):
+        return False
+    is_plain = len(sides) <= 3 and not any(side.reversed or side.input_dilation > 1 for side in sides)
+    is_wide = type.dtype in ("f64", "complex<f64>")
+    return b.is_nested or is_wide or not is_plain or attributes.integer(conv.attrs["batch_group_count"]) > 1
+
+
+def _by_place(halo: Halo, window: Window, parts: int) -> list[Trim]:
+    """For the first shard, any in the middle, and the last. Those at the ends drop the zeros that they received, and
+    pad instead, since an infinite weight times zero is NaN."""
+    (low, high), gap = halo.padding, window.input_dilation
+    middle = Trim(0, 0, halo.padding)
+    if not halo.before and not halo.after:
+        return [middle]
+    first, last = (
+        Trim(halo.before, 0, (low + halo.before * gap, high)),
+        Trim(0, halo.after, (low, high + halo.after * gap)),
+    )
+    return [first, middle, last] if parts > 2 else [first, last]
+
+
+def _place(b: DeviceBuilder, axes: Axes) -> Value:
+    """Which of ``_by_place``'s forms is this device's."""
+    offset, parts = b.offset(axes), b.grid.size(axes)
+    if parts == 2:
+        return offset
+    is_later = b.elementwise("minimum", offset, b.full(1, INDEX))
+    return b.elementwise("add", is_later, b.elementwise("divide", offset, b.full(parts - 1, INDEX)))
 
 
 def _halos(conv: Op, strategy: Strategy, grid: Grid) -> list[tuple[int, Axes, Halo | None]]:

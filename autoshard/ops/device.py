@@ -9,6 +9,7 @@ from collections.abc import Hashable, Iterator, Sequence
 
 import numpy as np
 
+from autoshard.hardware.target import UNNAMED, Target
 from autoshard.ir import Block, Builder, Type, Value, attributes
 from autoshard.ir.builder import combiner
 from autoshard.layout import Axes, Grid, Layout
@@ -24,11 +25,12 @@ def _groups_text(grid: Grid, axes: Axes) -> str:
 
 
 class DeviceBuilder(Builder):
-    """Builds one block. All the builders of a program share its ``channels``, and the ``spreads`` of paired ops."""
+    """Builds one block. A program's builders share its ``target``, ``channels``, and the ``spreads`` of paired ops."""
 
-    def __init__(self, grid: Grid, outer: DeviceBuilder | None = None) -> None:
+    def __init__(self, grid: Grid, outer: DeviceBuilder | None = None, target: Target = UNNAMED) -> None:
         super().__init__()
-        self.grid = grid
+        self.grid, self.is_nested = grid, outer is not None
+        self.target: Target = outer.target if outer else target
         self.channels: Iterator[int] = outer.channels if outer else itertools.count(_FIRST_CHANNEL)
         self.spreads: dict[Hashable, set[tuple[Axes, ...]]] = outer.spreads if outer else collections.defaultdict(set)
         self._offsets: dict[tuple[Axes, int], Value] = {}
@@ -55,9 +57,10 @@ class DeviceBuilder(Builder):
             self._offsets[axes, step] = place
         return self._offsets[axes, step]
 
-    def nothing(self, type: Type) -> Value:
-        """The term that leaves a sum as it is. For floats that is -0, since -0 + 0 is 0."""
-        return self.full(-0.0, type)
+    def only_where(self, test: Value, x: Value) -> Value:
+        """Zero elsewhere. The CPU would select 16-bit floats as float32, and change their NaNs."""
+        bits = self.bits(x) if x.type.itemsize == 2 else x
+        return self.bitcast(self.elementwise("select", test, bits, self.full(0, bits.type)), x.type)
 
     def channel(self) -> str:
         return f"#stablehlo.channel_handle<handle = {next(self.channels)}, type = 1>"
@@ -96,12 +99,12 @@ class DeviceBuilder(Builder):
     def mask(self, x: Value, axes: Axes) -> Value:
         """Turns replicas into terms of a sum: the first device keeps ``x``."""
         is_first = self.compare("EQ", self.offset(axes), self.full(0, INDEX))
-        return self.elementwise("select", is_first, x, self.nothing(x.type))
+        return self.only_where(is_first, x)
 
     def embed(self, x: Value, axes: Axes, dim: int) -> Value:
-        """Turns shards into terms of a sum: each device has its own in place, and nothing elsewhere."""
+        """Turns shards into terms of a sum: each device has its own in place, and zeros elsewhere."""
         starts = self._starts([axes if d == dim else () for d in range(x.type.rank)], x.shape)
-        empty = self.nothing(x.type.with_shape(_resized(x.shape, dim, x.shape[dim] * self.grid.size(axes))))
+        empty = self.full(0, x.type.with_shape(_resized(x.shape, dim, x.shape[dim] * self.grid.size(axes))))
         return self.value("dynamic_update_slice", [empty, x, *starts], empty.type)
 
     def _starts(self, dims: Sequence[Axes], shard: Sequence[int]) -> list[Value]:

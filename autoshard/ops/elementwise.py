@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import math
-
-from autoshard.ir import Op, Value
-from autoshard.ir.queries import ELEMENTWISE, splat
+from autoshard.ir import Op
+from autoshard.ir.bounds import magnitudes
+from autoshard.ir.queries import ELEMENTWISE
 from autoshard.ops.record import Record
 from autoshard.ops.rules import Rule
 
@@ -19,7 +18,7 @@ class Elementwise(Record):
     def rule(self, op: Op) -> Rule:
         return Rule.by_dimension(op, op.results[0].shape)
 
-    def linear_in(self, op: Op, in_loop: bool) -> list[tuple[int, ...]]:
+    def linear_in(self, op: Op) -> list[tuple[int, ...]]:
         type = op.results[0].type
         match op.name:
             case "negate":
@@ -29,19 +28,24 @@ class Elementwise(Record):
             case "select":
                 return [(1, 2)]
             case "convert" if op.operands[0].type.is_float and type.is_float and type.dtype != "f16":
-                # A term can overflow float16 where the sum does not.
+                # Loss scaling looks for the overflow of a conversion to float16.
                 return [(0,)]
             case "multiply":
-                return [(i,) for i in (0, 1) if in_loop or _is_tame(op.operands[1 - i])]
-            case "divide" if type.is_float and (in_loop or _is_tame(op.operands[1])):
+                return [(0,), (1,)]
+            case "divide" if type.is_float:
                 return [(0,)]
         return []
 
+    def gain(self, op: Op, operands: tuple[int, ...]) -> float:
+        """Integers wrap round, and lose nothing by it."""
+        type = op.results[0].type
+        if op.name not in ("multiply", "divide") or not (type.is_float or type.is_complex):
+            return 1.0
+        scale = magnitudes(op.operands[1 - operands[0]])
+        return scale.most if op.name == "multiply" else scale.inverse().most
 
-def _is_tame(scale: Value) -> bool:
-    """Scaling terms of both signs by infinity gives NaN where scaling their sum does not; only loops may risk it."""
-    number = splat(scale)
-    return number is not None and math.isfinite(number) and number != 0
+    def only_moves(self, op: Op) -> bool:
+        return op.name in ("select", "convert")
 
 
 _CALLS = r"@annotate_device_placement|LayoutConstraint|(cpu|cu|hip)_(threefry2x32|lgamma|digamma)(_ffi)?"

@@ -9,12 +9,12 @@ from autoshard.ir import Op, Value, attributes
 from autoshard.ir.builder import combiner_name
 from autoshard.layout import Axes, Grid
 from autoshard.ops.device import DeviceBuilder
-from autoshard.ops.record import Record, Work, resized
+from autoshard.ops.record import Mover, Record, Work, resized
 from autoshard.ops.rules import Strategy
 from autoshard.ops.slicing import clamped, within
 
 
-class Gather(Record):
+class Gather(Mover):
     asks_shardy = is_fused = is_costly = is_heavy = mixes = True
 
     def whole_dims(self, op: Op) -> Iterable[int]:
@@ -24,7 +24,8 @@ class Gather(Record):
         return [d for d, size in enumerate(op.operands[0].shape) if d not in free and taken[d] != size]
 
     def sums(self, op: Op) -> bool:
-        return True
+        """As a sum of bits, which a complex number cannot be cast to."""
+        return not op.result.type.is_complex
 
     def split_work(self, op: Op, strategy: Strategy, grid: Grid, target: Target) -> list[Work]:
         """Rows that another device holds are masked out."""
@@ -55,7 +56,7 @@ class Gather(Record):
         (rows,) = resized(b, op, strategy, operands, indices_are_sorted="false", slice_sizes=within(taken, table))
         batch_dims = [d for d in range(rows.type.rank) if d not in numbers["offset_dims"]]
         held = b.broadcast(b.reshape(held, [rows.shape[d] for d in batch_dims]), rows.shape, batch_dims)
-        return [b.elementwise("select", held, rows, b.nothing(rows.type))]
+        return [b.only_where(held, rows)]
 
 
 class Scatter(Record):
@@ -73,7 +74,7 @@ class Scatter(Record):
     def sums(self, op: Op) -> bool:
         return combiner_name(op.regions[0]) == "add"
 
-    def linear_in(self, op: Op, in_loop: bool) -> list[tuple[int, ...]]:
+    def linear_in(self, op: Op) -> list[tuple[int, ...]]:
         return [(0, 2)] if self.sums(op) else []
 
     def on_device(self, b: DeviceBuilder, op: Op, strategy: Strategy, operands: list[Value]) -> list[Value]:

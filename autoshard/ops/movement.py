@@ -5,13 +5,13 @@ from __future__ import annotations
 from collections.abc import Iterable
 
 from autoshard.ir import Op, attributes
-from autoshard.ops.record import Record
+from autoshard.ops.record import Mover, Record
 
 
-class Move(Record):
+class Move(Mover):
     asks_shardy = is_fused = True
 
-    def linear_in(self, op: Op, in_loop: bool) -> list[tuple[int, ...]]:
+    def linear_in(self, op: Op) -> list[tuple[int, ...]]:
         return [tuple(range(len(op.operands)))]
 
 

@@ -89,7 +89,7 @@ class RaggedDot(Dot):
         dim = self.rule(op).results[0].index((1 + rows,))
         total = b.broadcast(_sum(b, sizes, 0), result.shape)  # a TPU leaves rows that are in no group unwritten
         is_own = b.compare("LT", b.iota(total.type, dim), total)
-        result = b.elementwise("select", is_own, result, b.nothing(result.type))
+        result = b.only_where(is_own, result)
         return [_rolled(b, result, dim, b.elementwise("subtract", b.full(result.shape[dim], INDEX), first))]
 
 

@@ -134,9 +134,17 @@ class Record:
         """The strategy that runs where the rule suggests this one, if any does."""
         return strategy
 
-    def linear_in(self, op: Op, in_loop: bool) -> list[tuple[int, ...]]:
+    def linear_in(self, op: Op) -> list[tuple[int, ...]]:
         """The sets of operands that the op is jointly linear in."""
         return []
+
+    def gain(self, op: Op, operands: tuple[int, ...]) -> float:
+        """For one of those sets: the most that the op can scale it by."""
+        return 1.0
+
+    def only_moves(self, op: Op) -> bool:
+        """For an op that is linear or sums: whether each element of its result is one of an operand, or zero."""
+        return False
 
     def partners(self, op: Op) -> Hashable | None:
         """Equal for ops that have to be split alike."""
@@ -187,6 +195,13 @@ class Record:
     def on_device(self, b: DeviceBuilder, op: Op, strategy: Strategy, operands: list[Value]) -> list[Value]:
         """Most ops need only smaller types. Those that name sizes or positions override this."""
         return resized(b, op, strategy, operands)
+
+
+class Mover(Record):
+    """An op that does no arithmetic."""
+
+    def only_moves(self, op: Op) -> bool:
+        return True
 
 
 def resized(b: DeviceBuilder, op: Op, strategy: Strategy, operands: list[Value], **changed: str) -> list[Value]:

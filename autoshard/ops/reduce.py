@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 
 from autoshard.ir import Op, Type, Value, attributes
+from autoshard.ir.bounds import extremes
 from autoshard.ir.builder import combiner_name
 from autoshard.ir.queries import ELEMENTWISE, splat
 from autoshard.layout import Axes, Grid
@@ -28,20 +29,21 @@ class Reduce(_Reader):
     asks_shardy = fuses_operands = True
 
     def key(self, op: Op) -> Hashable:
-        return op.signature(), self.sums(op)
+        return op.signature(), self.sums(op), _picks(op)
 
     def sums(self, op: Op) -> bool:
         return combiner_name(op.regions[0]) == "add" and splat(op.operands[-1]) == 0
 
     def combines(self, op: Op) -> bool:
         """Each device applies the initial value, which is harmless for these, and for a selection such as argmax."""
-        region = op.regions[0]
-        picks = all(v.op is not None and v.op.name == "select" for v in region.results) and all(
-            inner.name in ("compare", "select", "and", "or") for inner in region.ops
-        )
-        return (combiner_name(region) in _IDEMPOTENT or picks) and not op.results[0].type.is_complex
+        return (combiner_name(op.regions[0]) in _IDEMPOTENT or _picks(op)) and not op.results[0].type.is_complex
 
-    def linear_in(self, op: Op, in_loop: bool) -> list[tuple[int, ...]]:
+    def whole_dims(self, op: Op) -> Iterable[int]:
+        """A selection may prefer the first of equals, so a device has to hold one run of the elements."""
+        reduced = [d for d in sorted(attributes.ints(op.attrs["dimensions"])) if op.operands[0].shape[d] > 1]
+        return reduced[1:] if _picks(op) else ()
+
+    def linear_in(self, op: Op) -> list[tuple[int, ...]]:
         return [(0,)] if self.sums(op) else []
 
     def exchanges(self, op: Op, strategy: Strategy, grid: Grid) -> list[Exchange]:
@@ -54,18 +56,41 @@ class Reduce(_Reader):
         results = resized(b, op, strategy, operands)
         if not (axes := _combined_axes(op, strategy)):
             return results
-        if _all_reduces(op):
-            return [b.all_reduce(results[0], axes, op.regions[0].clone({}))]
-        stacks = [b.all_gather(b.reshape(v, (1, *v.shape)), axes, 0) for v in results]
         initial = operands[len(results) :]
+        if _all_reduces(op):  # XLA drops the initial value where a shard has one element
+            total = b.all_reduce(results[0], axes, op.regions[0].clone({}))
+            start = b.broadcast(initial[0], total.shape)
+            return [total if starts_from_identity(op) else b.elementwise(op.regions[0].ops[0].name, start, total)]
+        stacks = [b.all_gather(b.reshape(v, (1, *v.shape)), axes, 0) for v in results]
         attrs = {"dimensions": attributes.array([0])}
         return b.add("reduce", stacks + initial, [v.type for v in results], attrs, [op.regions[0].clone({})])
 
 
 def _combined_axes(reduce: Op, strategy: Strategy) -> Axes:
-    """The axes over which a reduction that is not a sum has to combine its results."""
-    axes = {axis for dim in attributes.ints(reduce.attrs["dimensions"]) for axis in strategy.operands[0].dims[dim]}
-    return tuple(sorted(axes.difference(strategy.results[0].partial)))
+    """The axes over which a reduction that is not a sum has to combine its results, in the order of the shards."""
+    dims = (strategy.operands[0].dims[dim] for dim in sorted(attributes.ints(reduce.attrs["dimensions"])))
+    return tuple(axis for axes in dims for axis in axes if axis not in strategy.results[0].partial)
+
+
+def starts_from_identity(op: Op) -> bool:
+    """Whether it does not matter how often a reduction, or a pooling, applies its initial value."""
+    start = op.operands[len(op.results)]
+    lowest, highest = extremes(start.type)
+    ones = -1 if lowest < 0 else highest
+    identities = {"add": 0, "or": 0, "xor": 0, "multiply": 1, "and": ones, "maximum": lowest, "minimum": highest}
+    name = combiner_name(op.regions[0])
+    return splat(start) == identities[name] if name in identities else _picks(op)
+
+
+def _picks(op: Op) -> bool:
+    """Whether it keeps one of two elements by comparing them, and starts from one at an end of their range."""
+    region, start = op.regions[0], op.operands[len(op.results)]
+    return (
+        all(v.op is not None and v.op.name == "select" for v in region.results)
+        and all(inner.name in ("compare", "select", "and", "or") for inner in region.ops)
+        and not region.captures()
+        and splat(start) in extremes(start.type)
+    )
 
 
 def _all_reduces(reduce: Op) -> bool:

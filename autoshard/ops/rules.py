@@ -17,6 +17,8 @@ from autoshard.layout import Axes, Grid, Layout
 Factors = tuple[tuple[int, ...], ...]
 #: The axes on each factor.
 Spread = tuple[Axes, ...]
+#: The most that terms are scaled by before they are added. With more, they could overflow where their sum does not.
+MOST_GAIN = 2.0**32
 
 
 class Strategy(NamedTuple):

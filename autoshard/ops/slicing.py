@@ -5,13 +5,13 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 
 from autoshard.ir import Op, Type, Value, attributes
-from autoshard.ir.queries import splat
+from autoshard.ir.queries import is_zero, splat
 from autoshard.ops.device import DeviceBuilder
-from autoshard.ops.record import Record, Work, resized
+from autoshard.ops.record import Mover, Work, resized
 from autoshard.ops.rules import Rule, Strategy
 
 
-class Slice(Record):
+class Slice(Mover):
     is_free = is_fused = True
 
     def rule(self, op: Op) -> Rule:
@@ -19,14 +19,14 @@ class Slice(Record):
         dims = zip(op.operands[0].shape, op.result.shape, starts, strides)
         return Rule.by_dimension(op, [n if start < step and n * step == size else 1 for size, n, start, step in dims])
 
-    def linear_in(self, op: Op, in_loop: bool) -> list[tuple[int, ...]]:
+    def linear_in(self, op: Op) -> list[tuple[int, ...]]:
         return [(0,)]
 
     def on_device(self, b: DeviceBuilder, op: Op, strategy: Strategy, operands: list[Value]) -> list[Value]:
         return resized(b, op, strategy, operands, limit_indices=within(op.attrs["limit_indices"], operands[0]))
 
 
-class Pad(Record):
+class Pad(Mover):
     is_fused = True
 
     def rule(self, op: Op) -> Rule:
@@ -34,17 +34,17 @@ class Pad(Record):
         dims = zip(op.operands[0].shape, *(attributes.ints(op.attrs[name]) for name in names))
         return Rule.by_dimension(op, [n if min(lo, hi) >= 0 and lo + hi == gap else 1 for n, lo, hi, gap in dims])
 
-    def linear_in(self, op: Op, in_loop: bool) -> list[tuple[int, ...]]:
-        return [(0,)] if splat(op.operands[1]) == 0 else []
+    def linear_in(self, op: Op) -> list[tuple[int, ...]]:
+        return [(0,)] if is_zero(op.operands[1]) else []
 
 
-class DynamicSlice(Record):
+class DynamicSlice(Mover):
     asks_shardy = is_free = is_fused = True
 
     def whole_dims(self, op: Op) -> Iterable[int]:
         return [d for d, (size, taken) in enumerate(zip(op.operands[0].shape, op.result.shape)) if size != taken]
 
-    def linear_in(self, op: Op, in_loop: bool) -> list[tuple[int, ...]]:
+    def linear_in(self, op: Op) -> list[tuple[int, ...]]:
         return [(0,)]
 
     def on_device(self, b: DeviceBuilder, op: Op, strategy: Strategy, operands: list[Value]) -> list[Value]:
@@ -54,13 +54,13 @@ class DynamicSlice(Record):
         return resized(b, op, strategy, [operands[0], *starts], slice_sizes=sizes)
 
 
-class DynamicUpdateSlice(Record):
+class DynamicUpdateSlice(Mover):
     asks_shardy = fuses_operands = updates_in_place = mixes = True
 
     def whole_dims(self, op: Op) -> Iterable[int]:
         return [d for d, (size, put) in enumerate(zip(op.operands[0].shape, op.operands[1].shape)) if size != put]
 
-    def linear_in(self, op: Op, in_loop: bool) -> list[tuple[int, ...]]:
+    def linear_in(self, op: Op) -> list[tuple[int, ...]]:
         return [(0, 1)]
 
     def traffic(self, name: str, operands: Sequence[Type], results: Sequence[Type], flops: float) -> Work:

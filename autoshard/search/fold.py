@@ -117,7 +117,7 @@ class Folded:
         return Assignment(self.space, np.asarray(choice)[self.colours].tolist())
 
     def _price(self, source: Port, target: Port) -> np.ndarray:
-        return self.space.router.seconds(source.type, source.layouts, target.layouts)
+        return self.space.router.seconds(source.type, source.layouts, target.layouts, source.is_wide)
 
 
 def _number(keys: Iterable[Hashable]) -> np.ndarray:

@@ -35,18 +35,21 @@ class Router:
         self.grid = grid
         self.costs = costs
         self._price = functools.cache(self._price_of)
+        self._share = functools.cache(self._share_of)
         self._map = functools.cache(self._draw_map)
         self._rows: dict[tuple[_Map, float], dict[Layout, np.ndarray]] = collections.defaultdict(dict)
         self.route = functools.cache(self._route)
 
-    def seconds(self, type: Type, sources: Sequence[Layout], targets: Sequence[Layout]) -> np.ndarray:
-        """The cost from each source to each target."""
-        chart = self._chart(type, [*sources, *targets])
+    def seconds(
+        self, type: Type, sources: Sequence[Layout], targets: Sequence[Layout], is_wide: bool = False
+    ) -> np.ndarray:
+        """The cost from each source to each target. If the tensor ``is_wide``, its terms are twice its size."""
+        chart = self._chart(type, [*sources, *targets], is_wide)
         columns = [chart.index[layout] for layout in targets]
         return np.array(self._distances(chart, type.nbytes, sources))[:, columns]
 
-    def _route(self, type: Type, source: Layout, target: Layout) -> tuple[Step, ...]:
-        chart = self._chart(type, [source, target])
+    def _route(self, type: Type, source: Layout, target: Layout, is_wide: bool = False) -> tuple[Step, ...]:
+        chart = self._chart(type, [source, target], is_wide)
         (distances,) = self._distances(chart, type.nbytes, [source])
         weights = chart.weights(type.nbytes)
         steps: list[Step] = []
@@ -56,10 +59,11 @@ class Router:
             target = steps[-1].before
         return tuple(reversed(steps))
 
-    def _chart(self, type: Type, layouts: Sequence[Layout]) -> _Map:
+    def _chart(self, type: Type, layouts: Sequence[Layout], is_wide: bool) -> _Map:
         """Tensors whose dimensions the same axes divide share a map."""
         shape = tuple(math.gcd(size or 1, self.grid.device_count) for size in type.shape)
-        return self._map(shape, any(layout.partial for layout in layouts))
+        partial = any(layout.partial for layout in layouts)
+        return self._map(shape, partial, partial and is_wide)
 
     def _distances(self, chart: _Map, size: float, sources: Sequence[Layout]) -> list[np.ndarray]:
         rows = self._rows[chart, size]
@@ -67,7 +71,7 @@ class Router:
             rows.update(zip(missing, chart.distances(missing, size)))
         return [rows[layout] for layout in sources]
 
-    def _draw_map(self, shape: tuple[int, ...], partial: bool) -> _Map:
+    def _draw_map(self, shape: tuple[int, ...], partial: bool, is_wide: bool) -> _Map:
         layouts = self.grid.layouts(shape, partial, any_order=True)
         known = set(layouts)
         steps = [step for layout in layouts for step in self._moves(layout) if step.after in known]
@@ -77,11 +81,17 @@ class Router:
             alike[tilings[layout], layout.partial].append(layout)
         for a, b in (pair for group in alike.values() for pair in itertools.permutations(group, 2)):
             steps.append(Step("collective_permute", self._moved_axes(a, b), a, b))
-        share = {layout: 1 / math.prod(tiling) for layout, tiling in tilings.items()}
-        prices = [self._price(step.kind, step.axes) for step in steps]
-        fixed = [price.latency + _STEP_BYTES * self.costs.nudge for price in prices]
-        per_byte = [p.seconds_per_byte * max(share[s.before], share[s.after]) for p, s in zip(prices, steps)]
-        return _Map(layouts, steps, np.array(fixed), np.array(per_byte))
+        fixed, per_byte = np.array([self._step_cost(step, is_wide) for step in steps]).reshape(-1, 2).T
+        return _Map(layouts, steps, fixed, per_byte)
+
+    def _step_cost(self, step: Step, is_wide: bool) -> tuple[float, float]:
+        """The seconds that it always takes, and those for each byte of the whole tensor."""
+        price = self._price(step.kind, step.axes)
+        share = max(self._share(step.before, is_wide), self._share(step.after, is_wide))
+        return price.latency + _STEP_BYTES * self.costs.nudge, price.seconds_per_byte * share
+
+    def _share_of(self, layout: Layout, is_wide: bool) -> float:
+        return (2 if is_wide and layout.partial else 1) / math.prod(map(self.grid.size, layout.dims))
 
     def _price_of(self, kind: str, axes: Axes) -> Price:
         if kind == "slice":

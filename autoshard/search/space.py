@@ -7,7 +7,7 @@ import dataclasses
 from collections.abc import Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from autoshard.ir import Block, Module, Op, Type, Value
+from autoshard.ir import Block, Module, Op, Value
 from autoshard.ir.queries import ELEMENTWISE, trip_count
 from autoshard.layout import Grid, Layout, Pin
 from autoshard.mesh import DeviceMesh, links
@@ -15,7 +15,9 @@ from autoshard.ops import Rule, Strategy, find_rules, record_of, rule_key
 from autoshard.ops.constants import is_remade
 from autoshard.search import constraints, handovers
 from autoshard.search.costs import CostModel
+from autoshard.search.direct_routes import DirectRouter
 from autoshard.search.partials import Partials
+from autoshard.search.reach import Reach
 from autoshard.search.routes import Router
 from autoshard.search.strategies import Catalogue, Choices, Port
 
@@ -62,7 +64,7 @@ class Space:
         pins += filter(None, map(handovers.transfer_pin, transfers))
         self.grid = Grid.for_search(mesh.shape, [rate for rate, _ in links(mesh)], pins)
         self.costs = CostModel(mesh)
-        self.router = Router(self.grid, self.costs)
+        self.router = (DirectRouter if self.grid.is_large else Router)(self.grid, self.costs)
         self.nodes: list[Choices] = []
         self.times: list[float] = []
         self.reshards: list[Reshard] = []
@@ -74,12 +76,13 @@ class Space:
         self.partners: dict[Hashable, list[int]] = collections.defaultdict(list)
         #: For each value, the ops that read it (None for a block's end), with the block and place of each.
         self.users: dict[Value, list[tuple[Op | None, Block, int]]] = collections.defaultdict(list)
-        self._catalogue = Catalogue(self.grid, self.costs)
         self._choices: dict[Any, Choices] = {}
         self._kinds: dict[Op, int] = {}
         self._rules = self._survey(module.main)
         uses = collections.Counter({value: len(users) for value, users in self.users.items()})
         self.partials = Partials(module.main, uses, self._makes_sum)
+        self._catalogue = Catalogue(self.grid, self.costs, self.partials.wide)
+        self._reach = self._follow_pins() if self.grid.is_large else None
         self.arguments, self.results = self._add_main(module.main)
 
     def _survey(self, main: Block) -> list[Rule | None]:
@@ -101,19 +104,27 @@ class Space:
                 self.users[value].append((None, block, index))
         return find_rules(examples, self.module) if self.grid.axes else [None] * len(examples)
 
+    def _follow_pins(self) -> Reach:
+        main, boundary = self.module.main, self.boundary
+        pinned = [*zip(main.args, boundary.arguments), *zip(main.results, boundary.results)]
+        pinned += [(main.results[result], boundary.arguments[argument]) for result, argument in boundary.ties.items()]
+        pinned += [pair for op, pins in self.pins.items() for pair in zip(op.operands + op.results, pins)]
+        rules = {op: self._rules[kind] for op, kind in self._kinds.items()}
+        return Reach(self.grid, main, rules, [(value, pin) for value, pin in pinned if pin])
+
     def _makes_sum(self, op: Op) -> bool:
         rule = self._rules[self._kinds[op]] if op in self._kinds else None
         return rule is not None and any(rule.sizes[factor] > 1 for factor in rule.summed)
 
     def _add_main(self, main: Block) -> tuple[list[End], list[End]]:
-        arguments = [self._tensor(v.type, 1, pin) for v, pin in zip(main.args, self.boundary.arguments)]
+        arguments = [self._tensor(v, 1, pin) for v, pin in zip(main.args, self.boundary.arguments)]
         for value, end in zip(main.args, arguments):
             self._define(value, end, main, 1, held=True)
         self._add_ops(main, 1)
         results = []
         for index, (value, pin) in enumerate(zip(main.results, self.boundary.results)):
             tie = self.boundary.ties.get(index)
-            results.append(self._tensor(value.type, 1, pin) if tie is None else arguments[tie])
+            results.append(self._tensor(value, 1, pin) if tie is None else arguments[tie])
             self._feed(value, results[-1], 1)
         return arguments, results
 
@@ -121,7 +132,7 @@ class Space:
         for op in block.ops:
             if is_remade(op):
                 if op.operands:
-                    self._feed(op.operands[0], self._tensor(op.operands[0].type, times), times)
+                    self._feed(op.operands[0], self._tensor(op.operands[0], times), times)
                 continue
             if op.name == "while":
                 ends = self._add_loop(op, times)
@@ -131,7 +142,7 @@ class Space:
                 ends = [self._add_transfer(op, times)]
             elif op.name == "optimization_barrier" or op.name in constraints.CONSTRAINTS:
                 pin = self.pins[op][0] if op in self.pins else None
-                ends = [self._tensor(v.type, times, pin) for v in op.operands]
+                ends = [self._tensor(v, times, pin) for v in op.operands]
                 for value, end in zip(op.operands, ends):
                     self._feed(value, end, times)
             else:
@@ -141,16 +152,19 @@ class Space:
 
     def _add_op(self, op: Op, times: float) -> list[End]:
         kind, linear = self._kinds[op], self.partials.linear.get(op, ())
-        if (choices := self._choices.get((kind, linear))) is None:
+        wide, rule = self.partials.wide, self._rules[kind]
+        offers = self._reach.for_op(op, rule, bool(linear)) if self._reach and rule else None
+        key = (kind, linear, offers, *(i for i, v in enumerate(op.operands + op.results if wide else ()) if v in wide))
+        if (choices := self._choices.get(key)) is None:
             if op in self.pins:
                 layouts = tuple(Layout(tuple(map(self.grid.from_mesh_axes, pin.dims))) for pin in self.pins[op])
                 count = len(op.operands)
                 choices = self._catalogue.priced(op, [Strategy(layouts[:count], layouts[count:])])
             else:
-                choices = self._catalogue.for_op(op, self._rules[kind], linear)
-            self._choices[kind, linear] = choices
+                choices = self._catalogue.for_op(op, rule, linear, offers)
+            self._choices[key] = choices
         is_opaque = record_of(op).is_opaque
-        if op not in self.pins and (self._rules[kind] is None or (is_opaque and len(choices.strategies) == 1)):
+        if op not in self.pins and (rule is None or (is_opaque and len(choices.strategies) == 1)):
             self.unruled.append(op)
         node = self.node_of[op] = self._node(choices, times)
         if (pair := record_of(op).partners(op)) is not None:
@@ -164,7 +178,7 @@ class Space:
         trips = trip_count(loop)
         inside = times * (UNKNOWN_TRIPS if trips is None else trips)
         condition, body = loop.regions
-        carries = [self._tensor(v.type, times, partial=v in self.partials.accumulators) for v in loop.results]
+        carries = [self._tensor(v, times, partial=v in self.partials.accumulators) for v in loop.results]
         for index, carry in enumerate(carries):
             invariant = body.results[index] is body.args[index]
             if invariant:
@@ -174,15 +188,15 @@ class Space:
                 self._define(region.args[index], carry, region, inside, held=invariant)
         for region in (condition, body):
             self._add_ops(region, inside)
-        self._feed(condition.results[0], self._tensor(condition.results[0].type, inside), inside)
+        self._feed(condition.results[0], self._tensor(condition.results[0], inside), inside)
         for before, after, carry in zip(body.args, body.results, carries):
             if after is not before:
                 self._feed(after, carry, inside)
         return carries
 
     def _add_branches(self, case: Op, times: float) -> list[End]:
-        self._feed(case.operands[0], self._tensor(case.operands[0].type, times), times)
-        results = [self._tensor(v.type, times) for v in case.results]
+        self._feed(case.operands[0], self._tensor(case.operands[0], times), times)
+        results = [self._tensor(v, times) for v in case.results]
         for branch in case.regions:
             self._add_ops(branch, times / len(case.regions))
             for value, end in zip(branch.results, results):
@@ -191,7 +205,7 @@ class Space:
 
     def _add_transfer(self, op: Op, times: float) -> End:
         """Each device sends its own shard, so the more a tensor is split, the sooner it arrives."""
-        end = self._tensor(op.result.type, times, handovers.transfer_pin(op))
+        end = self._tensor(op.result, times, handovers.transfer_pin(op))
         free, bandwidth = self.nodes[end.node], handovers.transfer_bandwidth(op)
         priced = dataclasses.replace(free, seconds=free.seconds + end.port.sizes / bandwidth)
         self.nodes[end.node] = self._choices.setdefault((free, bandwidth), priced)
@@ -204,10 +218,13 @@ class Space:
         self.times.append(times)
         return len(self.nodes) - 1
 
-    def _tensor(self, type: Type, times: float, pin: Pin | None = None, partial: bool = False) -> End:
-        if (choices := self._choices.get((type, pin, partial))) is None:
-            layouts = [x for x in self.grid.layouts(type.shape, partial) if pin is None or self.grid.obeys(x, pin)]
-            choices = self._choices[type, pin, partial] = self._catalogue.for_tensor(type, layouts)
+    def _tensor(self, value: Value, times: float, pin: Pin | None = None, partial: bool = False) -> End:
+        offers = self._reach.for_tensor(value, pin, partial) if self._reach else None
+        key = (value.type, pin, partial, offers, partial and value in self.partials.wide)
+        if (choices := self._choices.get(key)) is None:
+            layouts = self.grid.layouts(value.shape, partial, offers=offers)
+            layouts = [x for x in layouts if pin is None or self.grid.obeys(x, pin)]
+            choices = self._choices[key] = self._catalogue.for_tensor(value, layouts)
         return End(self._node(choices, times), choices.results[0])
 
     def _define(self, value: Value, end: End, block: Block, times: float, held: bool = False) -> None:
@@ -219,7 +236,7 @@ class Space:
         first = users[0][0]
         one_reader = len(users) == 1 or (first and first.name in ELEMENTWISE and all(u[0] is first for u in users))
         if not one_reader or users[0][1] is not block:
-            self.rests[value] = rest = self._tensor(value.type, times)
+            self.rests[value] = rest = self._tensor(value, times)
             self.reshards.append(Reshard(end, rest, times, held))
 
     def _feed(self, value: Value, target: End, times: float, no_shrink: bool = False) -> None:

@@ -4,22 +4,26 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 
 import numpy as np
 
-from autoshard.ir import Op, Type
-from autoshard.layout import Axes, Grid, Layout, subsets
+from autoshard.ir import Op, Type, Value
+from autoshard.layout import Axes, Grid, Layout, Offers, subsets
 from autoshard.ops import Rule, Strategy, record_of
 from autoshard.search.costs import CostModel
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Port:
-    """One tensor of a node: its layout, and its bytes per device, under each of the node's strategies."""
+    """One tensor of a node: its layout, and its bytes per device, under each of the node's strategies.
+
+    If it ``is_wide``, its terms are twice the size of its own elements.
+    """
 
     type: Type
     layouts: tuple[Layout, ...]
+    is_wide: bool
     sizes: np.ndarray
 
     @functools.cached_property
@@ -41,40 +45,42 @@ class Choices:
 class Catalogue:
     """Makes the choices of nodes, sharing equal ports so that their reshard costs are worked out once."""
 
-    def __init__(self, grid: Grid, costs: CostModel) -> None:
+    def __init__(self, grid: Grid, costs: CostModel, wide: Container[Value]) -> None:
         self.grid = grid
+        self.wide = wide
         self.costs = costs
-        self._ports: dict[tuple[Type, tuple[Layout, ...]], Port] = {}
-        self._spreads: dict[tuple[int, ...], list[tuple[Axes, ...]]] = {}
+        self._ports: dict[tuple[Type, tuple[Layout, ...], bool], Port] = {}
+        self._spreads: dict[tuple[tuple[int, ...], Offers | None], list[tuple[Axes, ...]]] = {}
 
-    def port(self, type: Type, layouts: Sequence[Layout]) -> Port:
-        key = (type, tuple(layouts))
+    def port(self, value: Value, layouts: Sequence[Layout]) -> Port:
+        key = (value.type, tuple(layouts), value in self.wide and any(layout.partial for layout in layouts))
         if key not in self._ports:
-            self._ports[key] = Port(*key, np.array([self.grid.local(type, layout).nbytes for layout in layouts]))
+            sizes = [self.grid.local(value.type, x).nbytes * (2 if x.partial and key[2] else 1) for x in layouts]
+            self._ports[key] = Port(*key, np.array(sizes))
         return self._ports[key]
 
-    def for_tensor(self, type: Type, layouts: Sequence[Layout]) -> Choices:
+    def for_tensor(self, value: Value, layouts: Sequence[Layout]) -> Choices:
         """A node that does nothing but hold a tensor in one of ``layouts``."""
-        port = self.port(type, layouts)
+        port = self.port(value, layouts)
         return Choices([Strategy((x,), (x,)) for x in layouts], self.costs.nudge * port.sizes, [port], [port])
 
-    def for_op(self, op: Op, rule: Rule | None, linear: tuple[int, ...]) -> Choices:
+    def for_op(self, op: Op, rule: Rule | None, linear: tuple[int, ...], offers: Offers | None) -> Choices:
         """``linear`` holds the operands that may be partial sums along with the result."""
         if rule is None:
             return self.priced(op, [Strategy.whole(op)])
-        return self.priced(op, list(self._strategies(op, rule, linear)))
+        return self.priced(op, list(self._strategies(op, rule, linear, offers)))
 
     def priced(self, op: Op, strategies: list[Strategy]) -> Choices:
-        operands = [self.port(v.type, [s.operands[i] for s in strategies]) for i, v in enumerate(op.operands)]
-        results = [self.port(v.type, [s.results[i] for s in strategies]) for i, v in enumerate(op.results)]
+        operands = [self.port(v, [s.operands[i] for s in strategies]) for i, v in enumerate(op.operands)]
+        results = [self.port(v, [s.results[i] for s in strategies]) for i, v in enumerate(op.results)]
         seconds = np.array([self._seconds(op, strategy) for strategy in strategies])
         return Choices(strategies, seconds + self.costs.nudge * sum(p.sizes for p in results), operands, results)
 
-    def _strategies(self, op: Op, rule: Rule, linear: tuple[int, ...]) -> Iterator[Strategy]:
-        if rule.sizes not in self._spreads:
-            self._spreads[rule.sizes] = list(self.grid.spreads(rule.sizes))
+    def _strategies(self, op: Op, rule: Rule, linear: tuple[int, ...], offers: Offers | None) -> Iterator[Strategy]:
+        if (rule.sizes, offers) not in self._spreads:
+            self._spreads[rule.sizes, offers] = list(self.grid.spreads(rule.sizes, offers=offers))
         record, seen = record_of(op), set()
-        for spread in self._spreads[rule.sizes]:
+        for spread in self._spreads[rule.sizes, offers]:
             if not rule.is_contiguous(spread, self.grid):
                 continue
             strategy = record.settle(op, rule.strategy(spread), self.grid)

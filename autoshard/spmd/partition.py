@@ -6,7 +6,7 @@ import dataclasses
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from autoshard.ir import Block, Module, Op, Value
+from autoshard.ir import Block, Module, Op, Type, Value
 from autoshard.layout import Layout
 from autoshard.ops import record_of
 from autoshard.ops.constants import is_remade, remake
@@ -18,7 +18,8 @@ from autoshard.search.space import Assignment
 from autoshard.spmd.effects import run_once, runs_once
 from autoshard.spmd.manual import inline_region
 from autoshard.spmd.quirks import avoid_quirks
-from autoshard.spmd.reshards import take_step
+from autoshard.spmd.reshards import take_step, take_step_on_bits
+from autoshard.spmd.terms import wide, with_wide_terms
 
 #: When memory is tight, a gathered copy is kept for this many matrix multiplies, and gathered again after that.
 _COPY_LIFE = 4
@@ -37,7 +38,7 @@ def partition(assignment: Assignment, frugal: bool) -> Partitioned:
     space = assignment.space
     writer = _Writer(assignment, frugal)
     results = [assignment.layout(end) for end in space.results]
-    main = writer.block(space.module.main, results, _Scope(DeviceBuilder(space.grid), None))
+    main = writer.block(space.module.main, results, _Scope(DeviceBuilder(space.grid, target=space.costs.target), None))
     module = Module(main, space.module.functions)
     if writer.skipped:
         eliminate_dead_code(module)
@@ -72,7 +73,7 @@ class _Writer:
         self.skipped = False
 
     def block(self, block: Block, results: Sequence[Layout], scope: _Scope) -> Block:
-        args = [Value(self.grid.local(v.type, self.plan.made(v))) for v in block.args]
+        args = [Value(self._shard_type(v)) for v in block.args]
         for value, shard in zip(block.args, args):
             scope.copies[value, self.plan.made(value)] = _Copy(shard, self.matmuls)
         for op in block.ops:
@@ -86,6 +87,11 @@ class _Writer:
         returned = self._fetch_all(block.results, results, scope)
         return Block(args, scope.builder.ops, returned)
 
+    def _shard_type(self, value: Value) -> Type:
+        layout = self.plan.made(value)
+        type = self.grid.local(value.type, layout)
+        return wide(type) if layout.partial and value in self.space.partials.wide else type
+
     def _op(self, op: Op, scope: _Scope) -> list[Value]:
         b = scope.builder
         if op in self.space.node_of:
@@ -96,6 +102,8 @@ class _Writer:
                 return inline_region(b, op, operands, self.space.module, whole=op not in self.space.pins)
             if self.grid.axes and runs_once(op):
                 return run_once(b, op, operands)
+            if any(layout.partial and v in self.space.partials.wide for v, layout in zip(op.results, strategy.results)):
+                return with_wide_terms(b, op, strategy, operands)
             return record_of(op).on_device(b, op, strategy, operands)
         layouts = [self.plan.made(v) for v in op.results]
         scalar = [Layout.replicated(0)]
@@ -108,7 +116,12 @@ class _Writer:
         for region in op.regions:
             is_condition = op.name == "while" and region is op.regions[0]
             regions.append(self.block(region, scalar if is_condition else layouts, _Scope(b.nested(), scope)))
-        types = [self.grid.local(v.type, layout) for v, layout in zip(op.results, layouts)]
+        types = list(map(self._shard_type, op.results))
+        if op.name == "while":  # a carry's terms may be wider than those that it is fed
+            body, ending = regions[1], b.nested()
+            operands = [b.convert(x, type.dtype) for x, type in zip(operands, types)]
+            body.results = [ending.convert(x, type.dtype) for x, type in zip(body.results, types)]
+            body.ops += ending.ops
         return b.add(op.name, operands, types, without_annotations(op.attrs), regions)
 
     def _constrained(self, op: Op, layouts: list[Layout], scope: _Scope) -> list[Value]:
@@ -184,8 +197,11 @@ class _Writer:
         return self._reshard(value, original.shard, made, layout, scope), layout
 
     def _reshard(self, value: Value, shard: Value, source: Layout, target: Layout, scope: _Scope) -> Value:
-        for step in self.space.router.route(value.type, source, target):
-            shard = take_step(scope.builder, shard, step)
-            self.moved[scope.builder.ops[-1]] = value
+        b, partials = scope.builder, self.space.partials
+        for step in self.space.router.route(value.type, source, target, value in partials.wide):
+            start, on_bits = len(b.ops), value in partials.moved and (step.before.partial or step.after.partial)
+            shard = (take_step_on_bits if on_bits else take_step)(b, shard, step)
+            self.moved.update(dict.fromkeys(b.ops[start:], value))
+            shard = shard if step.after.partial else b.convert(shard, value.type.dtype)
         scope.copies[value, target] = _Copy(shard, self.matmuls)
         return shard

@@ -8,6 +8,7 @@ from autoshard.ir import Block, Builder, Op, Type, Value, attributes
 from autoshard.ir.builder import combiner_name
 from autoshard.ir.queries import COLLECTIVES
 from autoshard.ir.rewrite import Pattern, rewrite
+from autoshard.ops.reduce import starts_from_identity
 
 
 def avoid_quirks(main: Block, target: Target) -> None:
@@ -32,6 +33,26 @@ def _wide_multiply(op: Op, b: Builder) -> list[Value] | None:
         "multiply", *(b.convert(v, type.dtype.replace(str(bits), str(2 * bits))) for v in op.operands)
     )
     return [b.convert(b.elementwise("shift_right_logical", product, b.full(bits, product.type)), type.dtype)]
+
+
+def _hidden_operands(op: Op, b: Builder) -> list[Value] | None:
+    """XLA reduces the parts of a concatenation apart, and an all-to-all may be one. It then applies the initial value
+    to each part, or to none."""
+    if starts_from_identity(op):
+        return None
+    count = len(op.results)
+    operands = [_barrier(b, x) for x in op.operands[:count]] + op.operands[count:]
+    return b.add(op.name, operands, [v.type for v in op.results], op.attrs, op.regions)
+
+
+def _exact_floats(op: Op, b: Builder) -> list[Value] | None:
+    """The CPU sends the floats that it has no arithmetic for as wider ones, which changes their NaNs."""
+    x = op.operands[0]
+    if op.regions or len(op.operands) > 1 or not x.type.is_float or x.type.dtype in ("f16", "f32", "f64"):
+        return _whole_bytes(op, b)
+    bits = b.bits(x)
+    (sent,) = b.add(op.name, [bits], [op.result.type.with_dtype(bits.type.dtype)], op.attrs)
+    return [b.bitcast(sent, op.result.type)]
 
 
 def _whole_bytes(op: Op, b: Builder) -> list[Value] | None:
@@ -97,9 +118,13 @@ def _barrier(b: Builder, x: Value) -> Value:
     return b.value("optimization_barrier", [x], x.type)
 
 
-_EVERYWHERE: dict[str, Pattern] = {"chlo.mulhi": _wide_multiply}
+_EVERYWHERE: dict[str, Pattern] = {
+    "chlo.mulhi": _wide_multiply,
+    "reduce": _hidden_operands,
+    "reduce_window": _hidden_operands,
+}
 _BY_PLATFORM: dict[str, dict[str, Pattern]] = {
-    "cpu": dict.fromkeys(COLLECTIVES, _whole_bytes) | {"fft": _row_major_fft},
+    "cpu": dict.fromkeys(COLLECTIVES, _exact_floats) | {"fft": _row_major_fft},
     "tpu": dict.fromkeys(COLLECTIVES, _whole_bytes) | {"reduce_scatter": _exchanged_terms},
     "cuda": dict.fromkeys(COLLECTIVES, _nccl_types),
     "rocm": dict.fromkeys(COLLECTIVES, _nccl_types),

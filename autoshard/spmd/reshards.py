@@ -4,10 +4,20 @@ from __future__ import annotations
 
 import numpy as np
 
-from autoshard.ir import Value
+from autoshard.ir import Type, Value
 from autoshard.layout import Axes, Grid, Layout
 from autoshard.ops.device import DeviceBuilder
 from autoshard.search.routes import Step
+
+
+def take_step_on_bits(b: DeviceBuilder, x: Value, step: Step) -> Value:
+    """For terms of which all but one are zero bits. Adding them as floats would change NaNs, -0.0 and subnormals."""
+    bits = b.bits(x)
+    if x.type.itemsize != 2 or not b.target.widens_shorts or step.kind not in ("all_reduce", "reduce_scatter"):
+        moved = take_step(b, bits, step)
+        return b.bitcast(moved, x.type.with_shape(moved.shape))
+    moved = take_step(b, b.bitcast(bits, Type((*x.shape, 2), "ui8")), step)
+    return b.bitcast(moved, x.type.with_shape(moved.shape[:-1]))
 
 
 def take_step(b: DeviceBuilder, x: Value, step: Step) -> Value:

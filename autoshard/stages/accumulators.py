@@ -12,6 +12,9 @@ from collections.abc import Mapping
 
 from autoshard.ir import Builder, Op, Value
 from autoshard.ir.queries import splat
+from autoshard.ops import record_of
+from autoshard.ops.rules import MOST_GAIN
+from autoshard.spmd.terms import wide
 from autoshard.stages.flow import Flow
 from autoshard.stages.ops import reads
 from autoshard.stages.outline import Carry, Outline
@@ -62,14 +65,16 @@ def split_accumulators(flow: Flow, stages: Mapping[Op, int]) -> Outline | None:
     carries = [carry for carry in outline.carries if carry not in split]
     same: dict[Value, Value] = {}
     for carry, pieces in split.items():
-        type, finals = carry.final.type, []
+        type, finals = wide(carry.final.type), []  # the stages' totals may cancel
         after.location = body.location = flow.accumulating[carry][0].location
         for number, term in enumerate(pieces.values()):
             start = Value(type)
-            initial = before.full(0, type) if number else carry.initial
-            carries.append(Carry(initial, start, body.elementwise("add", start, term), Value(type)))
+            initial = before.full(0, type) if number else before.convert(carry.initial, type.dtype)
+            total = body.elementwise("add", start, body.convert(term, type.dtype))
+            carries.append(Carry(initial, start, total, Value(type)))
             finals.append(carries[-1].final)
-        same[carry.final] = functools.reduce(functools.partial(after.elementwise, "add"), finals)
+        total = functools.reduce(functools.partial(after.elementwise, "add"), finals)
+        same[carry.final] = after.convert(total, carry.final.type.dtype)
     replaced = {op for op in sums if len(terms[op.result]) > 1} | {flow.accumulating[carry][0] for carry in split}
     after.ops += [op.clone(same) for op in outline.after]
     return dataclasses.replace(
@@ -92,10 +97,14 @@ def _added(flow: Flow) -> dict[Carry, Value]:
 
 
 def _linear_in(op: Op) -> tuple[int, ...]:
+    """Terms are not scaled without bound, or rounded to a narrower type, before they meet."""
+    type, record = op.result.type, record_of(op)
+    if not type.is_float or (op.name == "convert" and type.itemsize < op.operands[0].type.itemsize):
+        return ()
     if op.name == "add":
         return (0, 1)
     if op.name == "select":
         return (1,) if splat(op.operands[2]) == 0 else ()
-    is_scaling = op.name in ("multiply", "divide") and op.operands[0] is not op.operands[1]
-    is_move = op.name in ("convert", "negate", "reshape", "transpose") and op.operands[0].type.is_float
-    return (0,) if (is_scaling or is_move) and op.result.type.is_float else ()
+    is_simple = op.name in ("multiply", "divide", "convert", "negate", "reshape", "transpose")
+    most = 1.0 if type.dtype == "f16" else MOST_GAIN
+    return (0,) if is_simple and (0,) in record.linear_in(op) and record.gain(op, (0,)) <= most else ()

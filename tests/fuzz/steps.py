@@ -15,10 +15,9 @@ from jax.experimental import pallas as pl
 import autoshard
 
 SIZES = (1, 2, 3, 4, 5, 6, 8, 8, 12, 12, 24, 24)
-MESHES = ((2,), (3,), (8,), (2, 2), (2, 3), (3, 2), (2, 4), (4, 2), (1, 8), (2, 2, 2), (2, 1, 3))
 
 
-def random_step(seed, mesh, length=8):
+def random_step(seed, mesh, writer, dtype, length):
     """Returns ``(fn, args)``. ``fn`` has constraints and shard_maps on ``mesh``, unless given ``annotated=False``."""
     args = []
 
@@ -30,35 +29,48 @@ def random_step(seed, mesh, length=8):
                 args.append(value)
             return next(inputs, value)
 
-        writer = _Writer(seed, mesh, annotated, argument)
-        return writer.run(writer.fresh(writer.rng.choices(SIZES[3:], k=writer.rng.randint(2, 3))), length)
+        own = writer(seed, mesh, annotated, argument, given[0].dtype if given else dtype)
+        return own.run(own.fresh(own.rng.choices(SIZES[3:], k=own.rng.randint(2, 3))), length)
 
     jax.eval_shape(lambda: fn(annotated=False))  # finds out which arguments the program takes
     return fn, args
 
 
 def _small(x):
-    return lax.rem(x, jnp.full_like(x, 5))
+    return jnp.where(jnp.isinf(x), x, lax.rem(x, jnp.full_like(x, 5)))
 
 
-class _Writer:
-    """Each method named ``op_...`` makes a new float32 tensor from ``x``, which has at least one dimension."""
+class Writer:
+    """Each method named ``op_...`` makes a new tensor from ``x``, which has at least one dimension.
 
-    def __init__(self, seed, mesh, annotated, argument, depth=0):
+    A subclass lists those that it uses in ``OPS``.
+    """
+
+    OPS = ""
+
+    def __init__(self, seed, mesh, annotated, argument, dtype, depth=0):
         self.rng, self.mesh, self.argument, self.depth = random.Random(seed), mesh, argument, depth
-        self.annotated, self.pool = annotated, []
+        self.annotated, self.dtype, self.pool = annotated, dtype, []
 
     def run(self, x, length):
-        moves = [getattr(self, name) for name in dir(self) if name.startswith("op_")]
+        names = [f"op_{name}" for name in self.OPS.split()] or [name for name in dir(self) if name.startswith("op_")]
+        moves = [getattr(self, name) for name in names]
         for _ in range(length):
             self.pool.append(x)
-            y = self.rng.choice(moves)(x)
+            y = self.rng.choice(moves)(x).astype(self.dtype)
             x = y if y.ndim and 0 < y.size <= 20_000 and y.ndim <= 4 else x
         return [y for y in self.pool[1:] if self.rng.random() < 0.3] + [x]
 
-    def fresh(self, shape, low=-2, high=3, dtype=np.float32):
-        numbers = np.random.default_rng(self.rng.getrandbits(32)).integers(low, high, shape)
-        return jnp.asarray(self.argument(numbers.astype(dtype)))
+    def numbers(self, shape, generator):
+        return generator.integers(-2, 3, shape).astype(self.dtype)
+
+    def fresh(self, shape):
+        return jnp.asarray(self.argument(self.numbers(shape, np.random.default_rng(self.rng.getrandbits(32)))))
+
+    def indices(self, shape, low, high):
+        return jnp.asarray(
+            self.argument(np.random.default_rng(self.rng.getrandbits(32)).integers(low, high, shape, "i4"))
+        )
 
     def like(self, x):
         same = [y for y in self.pool if y.shape == x.shape]
@@ -77,7 +89,9 @@ class _Writer:
         seed, other, argument = self.rng.getrandbits(32), self.like(x), lambda value: value
 
         def body(y):
-            results = _Writer(seed, self.mesh, self.annotated, argument, self.depth + 1).run(y + other, 2)
+            results = type(self)(seed, self.mesh, self.annotated, argument, self.dtype, self.depth + 1).run(
+                y + other, 2
+            )
             return next(_small(z) for z in [*reversed(results), y + results[-1].sum() % 3] if z.shape == y.shape)
 
         return body
@@ -120,11 +134,35 @@ class _Writer:
         strides = [self.rng.choice([1, 2, width]) for width in widths]
         start, combine = self.rng.choice([(0.0, lax.add), (-np.inf, lax.max)])
         padding = self.rng.choice(["SAME", "VALID"])
-        return self.with_pullback(lambda x: lax.reduce_window(x, start, combine, widths, strides, padding), _small(x))
+        return self.with_pullback(
+            lambda x: lax.reduce_window(x, np.array(start, x.dtype), combine, widths, strides, padding), _small(x)
+        )
 
     def op_reduce(self, x):
         how = self.rng.choice([jnp.sum, jnp.max, jnp.argmin, jnp.any, jnp.cumsum])
         return how(_small(x), self.dim(x)).astype(x.dtype)
+
+    def op_reduce_from(self, x):
+        """From an initial value that is no identity. XLA itself drops that where there is only one element."""
+        dims = [d for d in range(x.ndim) if x.shape[d] > 1 and self.rng.random() < 0.6]
+        how, start = self.rng.choice([lax.min, lax.max, lax.add]), np.array(self.rng.choice([-1, 1]), x.dtype)
+        x = _small(x) if self.annotated else lax.optimization_barrier(_small(x))
+        return lax.reduce(x, start, how, dims)[None] if dims and (how is not lax.add or x.size < 32) else x
+
+    def op_first_of_equals(self, x):
+        def pick(a, b):
+            return tuple(lax.select(a[0] >= b[0], *pair) for pair in zip(a, b))
+
+        dims = sorted(self.rng.sample(range(x.ndim), self.rng.randint(1, x.ndim)))
+        places, starts = np.arange(x.size, dtype="i4").reshape(x.shape), (np.array(-np.inf, x.dtype), np.int32(0))
+        return lax.reduce((jnp.nan_to_num(_small(x)), places), starts, pick, dims)[1][None]
+
+    def op_empty(self, x):
+        dim = self.dim(x)
+        nothing = self.fresh([0 if d == dim else n for d, n in enumerate(x.shape)])
+        product = jnp.tensordot(nothing, self.fresh((0, x.shape[dim])), (dim, 0))
+        self.pool.append(nothing)
+        return jnp.concatenate([nothing, x], dim) + jnp.moveaxis(product, -1, dim) + nothing.sum(dim, keepdims=True)
 
     def op_reshape(self, x):
         first = self.rng.choice([n for n in range(1, 50) if x.size % n == 0])
@@ -145,10 +183,10 @@ class _Writer:
 
     def op_pad(self, x):
         choices = [(0, 0, 0), (0, 0, 0), (0, 1, 1), (1, 1, 2), (2, 0, 0), (1, -1, 0)]
-        return lax.pad(x, self.rng.choice([0.0, 1.0]), [self.rng.choice(choices) for _ in x.shape])
+        return lax.pad(x, np.array(self.rng.choice([0, 1]), x.dtype), [self.rng.choice(choices) for _ in x.shape])
 
     def op_dynamic_slice(self, x):
-        starts = [self.fresh((), -2, n + 2, np.int32) for n in x.shape]
+        starts = [self.indices((), -2, n + 2) for n in x.shape]
         part = lax.dynamic_slice(x, starts, [self.rng.choice([n, n, math.ceil(n / 2)]) for n in x.shape])
         part = part if self.annotated else lax.optimization_barrier(part)  # jax 0.10 merges two slices wrongly
         return self.rng.choice([part, lax.dynamic_update_slice(self.like(x), part, starts[::-1])])
@@ -156,9 +194,7 @@ class _Writer:
     def index(self, x):
         shape = self.rng.choices(SIZES[:-2], k=self.rng.randint(1, 2))
         dims = self.rng.sample(range(x.ndim), self.rng.randint(1, min(2, x.ndim)))
-        return tuple(
-            self.fresh(shape, -n, n + 2, np.int32) if d in dims else slice(None) for d, n in enumerate(x.shape)
-        )
+        return tuple(self.indices(shape, -n, n + 2) if d in dims else slice(None) for d, n in enumerate(x.shape))
 
     def op_gather(self, x):
         where, mode = self.index(x), self.rng.choice([{"mode": "clip"}, {"mode": "fill", "fill_value": 1}])
@@ -166,7 +202,7 @@ class _Writer:
 
     def op_take_along(self, x):
         dim = self.dim(x)
-        where = self.fresh(x.shape, 0, x.shape[dim], np.int32)
+        where = self.indices(x.shape, 0, x.shape[dim])
         return self.with_pullback(lambda x: jnp.take_along_axis(x, where, dim), x)
 
     def op_scatter(self, x):
@@ -224,15 +260,26 @@ class _Writer:
     def op_branch(self, x):
         if self.depth > 1:
             return x
-        return lax.switch(self.fresh((), 0, 2, np.int32), [self.block(x), jax.checkpoint(self.block(x))], x)
+        return lax.switch(self.indices((), 0, 2), [self.block(x), jax.checkpoint(self.block(x))], x)
 
     def op_loop(self, x):
         if self.depth > 1:
             return x
         body = self.block(x)
-        return lax.fori_loop(0, self.rng.choice([3, self.fresh((), 0, 4, np.int32)]), lambda _, y: body(y), x)
+        return lax.fori_loop(0, self.rng.choice([3, self.indices((), 0, 4)]), lambda _, y: body(y), x)
 
     def op_accumulate(self, x):
         weights = self.fresh((3, x.shape[-1], self.rng.choice(SIZES)))
         start = self.fresh((*x.shape[:-1], weights.shape[-1]))
         return lax.scan(lambda total, w: (total + _small(x) @ w, None), start, weights)[0]
+
+
+class OddNumberWriter(Writer):
+    """A few of the inputs are NaN, infinite or -0.0."""
+
+    OPS = "elementwise broadcast dot dot pool reduce reduce reduce_from first_of_equals gather scatter accumulate shift"
+
+    def numbers(self, shape, generator):
+        odd = generator.choice([np.nan, np.inf, np.inf, -np.inf, -0.0], shape)
+        is_odd = generator.random(shape) < 3 / max(math.prod(shape), 12)
+        return np.where(is_odd, odd, super().numbers(shape, generator)).astype(self.dtype)
