@@ -131,13 +131,18 @@ class Grid:
         return [
             Layout(dims, pending)
             for dims in self.spreads(sizes, any_order, offers)
-            for pending in (subsets(self.unused(Layout(dims))) if partial else [()])
+            for pending in (self.carriers(Layout(dims)) if partial else [()])
         ]
 
     def unused(self, layout: Layout) -> Axes:
         """The axes along which devices hold the same data."""
         used = {axis for axes in layout.dims for axis in axes}.union(layout.partial)
         return tuple(axis for axis in self.axes if axis not in used)
+
+    def carriers(self, layout: Layout) -> list[Axes]:
+        """The sets of axes along which it could hold terms instead of replicas. On a large grid, none or all."""
+        unused = self.unused(layout)
+        return list(dict.fromkeys([(), unused])) if self.is_large else subsets(unused)
 
     def obeys(self, layout: Layout, pin: Pin) -> bool:
         wanted = map(self.from_mesh_axes, pin.dims)

@@ -36,20 +36,20 @@ class Reach:
         ]
         self._shared: dict[Hashable, Offers] = {}
 
-    def for_op(self, op: Op, rule: Rule, partial: bool) -> Offers:
+    def for_op(self, op: Op, rule: Rule) -> Offers:
         """Ops that have to be split alike get the offers of the first."""
-        offers, pair = self._offers(op, rule.sizes, partial), record_of(op).partners(op)
+        offers, pair = self._offers(op, rule.sizes), record_of(op).partners(op)
         return offers if pair is None else self._shared.setdefault((pair, rule.sizes), offers)
 
-    def for_tensor(self, value: Value, pin: Pin | None, partial: bool) -> Offers:
+    def for_tensor(self, value: Value, pin: Pin | None) -> Offers:
         if pin is None:
-            return self._offers(value, value.shape, partial)
+            return self._offers(value, value.shape)
         homes = {axis: (dim,) for dim, axes in enumerate(pin.dims) for axis in self._grid.from_mesh_axes(axes)}
-        free = self._offers(value, [size if dim in pin.open else 1 for dim, size in enumerate(value.shape)], partial)
+        free = self._offers(value, [size if dim in pin.open else 1 for dim, size in enumerate(value.shape)])
         return tuple(homes.get(axis, free[axis]) for axis in self._grid.axes)
 
-    def _offers(self, owner: Op | Value, sizes: Sequence[int], partial: bool) -> Offers:
-        """For an op's factors or a tensor's dimensions. If it may be ``partial``, each axis has one more use."""
+    def _offers(self, owner: Op | Value, sizes: Sequence[int]) -> Offers:
+        """For an op's factors or a tensor's dimensions."""
         wishes = []
         for axis, distances in enumerate(self._distances):
             fitting = [i for i, size in enumerate(sizes) if size and size % self._grid.sizes[axis] == 0]
@@ -60,8 +60,8 @@ class Reach:
                 wishes.append((turn, distance, axis, i))
         offers: list[list[int]] = [[] for _ in self._grid.axes]
         for turn, _, axis, i in sorted(wishes):
-            count = math.prod(1 + partial + len(own) + (other == axis) for other, own in enumerate(offers))
-            if not turn or count <= _MOST_STRATEGIES * (1 + 2 * partial):
+            count = math.prod(1 + len(own) + (other == axis) for other, own in enumerate(offers))
+            if not turn or count <= _MOST_STRATEGIES:
                 offers[axis].append(i)
         return tuple(tuple(sorted(own)) for own in offers)
 

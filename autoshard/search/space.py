@@ -153,7 +153,7 @@ class Space:
     def _add_op(self, op: Op, times: float) -> list[End]:
         kind, linear = self._kinds[op], self.partials.linear.get(op, ())
         wide, rule = self.partials.wide, self._rules[kind]
-        offers = self._reach.for_op(op, rule, bool(linear)) if self._reach and rule else None
+        offers = self._reach.for_op(op, rule) if self._reach and rule else None
         key = (kind, linear, offers, *(i for i, v in enumerate(op.operands + op.results if wide else ()) if v in wide))
         if (choices := self._choices.get(key)) is None:
             if op in self.pins:
@@ -219,7 +219,7 @@ class Space:
         return len(self.nodes) - 1
 
     def _tensor(self, value: Value, times: float, pin: Pin | None = None, partial: bool = False) -> End:
-        offers = self._reach.for_tensor(value, pin, partial) if self._reach else None
+        offers = self._reach.for_tensor(value, pin) if self._reach else None
         key = (value.type, pin, partial, offers, partial and value in self.partials.wide)
         if (choices := self._choices.get(key)) is None:
             layouts = self.grid.layouts(value.shape, partial, offers=offers)

@@ -9,7 +9,7 @@ from collections.abc import Container, Iterator, Sequence
 import numpy as np
 
 from autoshard.ir import Op, Type, Value
-from autoshard.layout import Axes, Grid, Layout, Offers, subsets
+from autoshard.layout import Axes, Grid, Layout, Offers
 from autoshard.ops import Rule, Strategy, record_of
 from autoshard.search.costs import CostModel
 
@@ -87,7 +87,7 @@ class Catalogue:
             if strategy is None or strategy[:2] in seen:
                 continue
             seen.add(strategy[:2])
-            for carried in subsets(self.grid.unused(Layout(spread))) if linear else [()]:
+            for carried in self.grid.carriers(Layout(spread)) if linear else [()]:
                 yield _carrying(strategy, carried, linear, record.added_to) if carried or record.added_to else strategy
 
     def _seconds(self, op: Op, strategy: Strategy) -> float:
