@@ -32,12 +32,14 @@ class DirectRouter(Router):
         super().__init__(grid, costs)
         self._difference = functools.cache(_difference)
         self._total = functools.cache(self._total_of)
+        self._numbers: dict[Hashable, int] = collections.defaultdict(itertools.count().__next__)
+        self._priced: dict[bool, dict[bytes, tuple[float, float]]] = {False: {}, True: {}}
 
     def seconds(
         self, type: Type, sources: Sequence[Layout], targets: Sequence[Layout], is_wide: bool = False
     ) -> np.ndarray:
         """Numbers the differences of all pairs at once, and prices one pair of each gap."""
-        numbers: dict[Hashable, int] = collections.defaultdict(itertools.count().__next__)
+        numbers, priced = self._numbers, self._priced[is_wide]
         columns, shares = [], np.ones((len(sources), len(targets)))
         for dim in range(type.rank):
             (held, i), (goals, j) = (_distinct([x.dims[dim] for x in side]) for side in (sources, targets))
@@ -45,12 +47,15 @@ class DirectRouter(Router):
             columns.append(np.array([[numbers[pair] for pair in row] for row in table])[np.ix_(i, j)])
             kept = [[self.grid.size(a) / self.grid.size(extra) for extra, _ in row] for a, row in zip(held, table)]
             shares /= np.array(kept)[np.ix_(i, j)]
-        terms = np.broadcast_arrays(*np.ix_(*(_distinct([x.partial for x in side])[1] for side in (sources, targets))))
-        keys = np.stack([*np.sort(columns, axis=0), *terms], axis=-1).astype(np.int32)
-        _, firsts, places = np.unique(keys.view(f"V{keys[0, 0].nbytes}").ravel(), True, True)
-        pairs = zip(*(side.tolist() for side in np.divmod(firsts, len(targets))))
-        totals = np.array([self._total(self._gap(sources[i], targets[j]), is_wide) for i, j in pairs])
-        fixed, per_byte = totals[places].T.reshape(2, *shares.shape)
+        terms = np.broadcast_arrays(*np.ix_(*([numbers[x.partial] for x in side] for side in (sources, targets))))
+        table_of_keys = np.stack([*np.sort(columns, axis=0), *terms], axis=-1).astype(np.int32)
+        keys = table_of_keys.view(f"V{table_of_keys[0, 0].nbytes}").ravel().tolist()
+        for key, place in dict(zip(keys, itertools.count())).items():
+            if key not in priced:
+                row, column = divmod(place, len(targets))
+                priced[key] = self._total(self._gap(sources[row], targets[column]), is_wide)
+        totals = np.fromiter(itertools.chain.from_iterable(map(priced.__getitem__, keys)), float)
+        fixed, per_byte = totals.reshape(-1, 2).T.reshape(2, *shares.shape)
         return fixed + per_byte * shares * type.nbytes
 
     def _route(self, type: Type, source: Layout, target: Layout, is_wide: bool = False) -> tuple[Step, ...]:
