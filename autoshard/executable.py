@@ -12,7 +12,7 @@ from jax.extend.core import Primitive
 from jax.interpreters import mlir as jax_mlir
 
 from autoshard import compat, expansion
-from autoshard.callbacks import with_aligned_operands
+from autoshard.callbacks import made_safe
 from autoshard.hardware import absent
 from autoshard.hardware.target import platform_of, target_named
 from autoshard.ir import Module, mlir
@@ -119,13 +119,14 @@ def _lower(program: Program, plan: Layouts, module: Module, trace: Callable[...,
     sizes = dict(zip(plan.mesh.axis_names, plan.mesh.shape))
     if mesh.devices.flat[0].platform == "cpu":
         module = with_stacked_shards(module)
+    module, host = made_safe(module, program.host, plan.mesh)
     module, kernels = expansion.number_kernels(module)
     # Collectives meet only between executables with one fingerprint, which covers the call stacks in their locations.
     # Those differ between processes when, say, one has called plan() first.
     is_shared = len(processes_of(plan.mesh)) > 1
     body = _Body(
         mlir.write(module, name_text if is_shared else location_text),
-        with_aligned_operands(program.host, plan.mesh),
+        host,
         kernels,
         bool(processes_of(plan.mesh)),
     )

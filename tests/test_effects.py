@@ -2,6 +2,7 @@
 
 import contextlib
 import inspect
+import threading
 
 import jax
 import jax.numpy as jnp
@@ -13,6 +14,7 @@ from jax.sharding import PartitionSpec as P
 
 import autoshard
 from autoshard import compat
+from autoshard.callbacks import relay
 from tests.harness import assert_same, check, eager_mesh, normal, struct
 
 X = normal(16, 16, scale=0.3)
@@ -114,6 +116,64 @@ def test_an_exception_in_a_callback_is_raised_and_the_step_still_works():
     assert not later
     assert_same(step(abs(X)), abs(X) @ abs(X))
     assert len(later) == 1
+
+
+def failing(error):
+    def callback(x):
+        raise error
+
+    return callback
+
+
+def waits_for(callback, ordered=False):
+    def body(carry):
+        return io_callback(callback, jax.ShapeDtypeStruct((), bool), carry[1], ordered=ordered), carry[1] @ X
+
+    return lambda x: lax.while_loop(lambda carry: ~carry[0], body, (False, x))[1]
+
+
+def doubled_until_large(callback):
+    return lambda x: lax.while_loop(lambda y: y.sum() < 9, lambda y: 2 * y, jax.pure_callback(callback, x, x))
+
+
+def in_a_very_long_loop(callback):
+    return lambda x: lax.fori_loop(0, 10**9, lambda _, y: jax.pure_callback(callback, y, y), x)
+
+
+def on_each_device(fn):
+    return lambda x: jax.shard_map(fn, in_specs=P("x"), out_specs=P("x"), check_vma=False)(x) @ x
+
+
+@pytest.mark.parametrize("error", [ValueError("crashed"), SystemExit("crashed")], ids=["error", "exit"])
+@pytest.mark.parametrize("form", [waits_for, doubled_until_large, in_a_very_long_loop])
+@pytest.mark.parametrize("place", [lambda fn: fn, on_each_device], ids=["once", "shard_map"])
+def test_a_failed_callback_ends_any_loop(error, form, place):
+    step = autoshard.parallelize(place(form(failing(error))), eager_mesh(8))
+    with pytest.raises(jax.errors.JaxRuntimeError, match=f"{type(error).__name__}: crashed"):
+        step(X)
+
+
+def test_a_failed_callback_is_raised_from_a_lowered_step():
+    step = autoshard.parallelize(waits_for(failing(ValueError("crashed"))), eager_mesh(2, 4))
+    with pytest.raises(jax.errors.JaxRuntimeError, match="ValueError: crashed"):
+        jax.block_until_ready(step.lower(X).compile()(X))
+
+
+@pytest.mark.parametrize("ordered", [False, True])
+def test_a_slow_callback_keeps_the_other_devices_out_of_collectives(ordered, monkeypatch):
+    """XLA would abort if they stayed in one. Here the callback lasts until they have all come to wait for it."""
+    waiting, wait = threading.Semaphore(0), relay.Relay.wait
+
+    def slow(x):
+        assert all(waiting.acquire(timeout=20) for _ in range(7))
+        return x + 1
+
+    def fn(x):
+        return io_callback(slow, x, x @ x, ordered=ordered) @ x, jnp.sin(x).T @ jnp.cos(x)
+
+    monkeypatch.setattr(relay.Relay, "wait", lambda self: (waiting.release(), wait(self))[1])
+    step = autoshard.parallelize(fn, eager_mesh(2, 4), in_shardings=P(("x", "y")), out_shardings=P())
+    assert_same(step(X), ((X @ X + 1) @ X, np.sin(X).T @ np.cos(X)))
 
 
 def test_an_ordered_print_needs_one_device(capsys):

@@ -21,6 +21,7 @@ class Target:
         widens_halves: It holds 16-bit floats as float32 while it reduces, convolves or sends them.
         widens_shorts: It sends 16-bit integers as 32-bit ones while it sums them across devices.
         skips_padding: Some of its convolutions pass over padding, where others multiply by zeros.
+        aborts_long_waits: It ends the process if a device is missing from a collective for some time.
         narrows_gathers: It gathers float32 as bfloat16 where only matrix multiplies of default precision read it.
         fuses_into_matmuls: Elementwise work on a matrix multiply's operands needs no memory of its own.
         tile: What it pads the two innermost dimensions of an array to.
@@ -34,6 +35,7 @@ class Target:
     widens_halves: bool = False
     widens_shorts: bool = False
     skips_padding: bool = False
+    aborts_long_waits: bool = False
     narrows_gathers: bool = False
     fuses_into_matmuls: bool = False
     tile: tuple[int, int] | None = None
@@ -65,6 +67,7 @@ TARGETS = {
             runs_depth_first=True,
             widens_halves=True,
             skips_padding=True,
+            aborts_long_waits=True,
             options={"xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"},
         ),
         # Full float32 cannot use the tensor cores, which are 7.4 times as fast on an H100 and 8 times on an A100.

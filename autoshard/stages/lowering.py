@@ -61,7 +61,7 @@ def lower_segment(plan: Plan, turn: Turn, host: compat.HostSide) -> Any:
         name=f"{whole.name}_{turn.kind}",
         arguments=[leaf._replace(donated=i < segment.donated) for i, (leaf, _) in enumerate(inputs)],
         results=[leaf for leaf, _ in outputs],
-        host=host if calls_host else compat.HostSide(keepalive=host.keepalive, adopt=host.adopt),
+        host=host if calls_host else host._replace(effects=frozenset(), ordered=(), callbacks=()),
     )
     layouts = _Layouts(part.mesh, [tensor for _, tensor in inputs], [tensor for _, tensor in outputs])
     with jax.enable_x64(jax.config.jax_enable_x64 or has_wide_slots(staged)):
