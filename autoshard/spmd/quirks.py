@@ -10,6 +10,13 @@ from autoshard.ir.queries import COLLECTIVES
 from autoshard.ir.rewrite import Pattern, rewrite
 from autoshard.ops.reduce import starts_from_identity
 
+_MOVES = (
+    *("broadcast_in_dim", "concatenate", "dynamic_slice", "dynamic_update_slice", "gather", "pad"),
+    *("reshape", "reverse", "select", "slice", "transpose"),
+)
+#: The ops whose results may be data as it was given.
+_STORES = ("bitcast_convert", "case", "optimization_barrier", "while")
+
 
 def avoid_quirks(main: Block, target: Target) -> None:
     remedies = _EVERYWHERE | _BY_PLATFORM.get(target.platform, {})
@@ -45,14 +52,23 @@ def _hidden_operands(op: Op, b: Builder) -> list[Value] | None:
     return b.add(op.name, operands, [v.type for v in op.results], op.attrs, op.regions)
 
 
-def _exact_floats(op: Op, b: Builder) -> list[Value] | None:
-    """The CPU sends the floats that it has no arithmetic for as wider ones, which changes their NaNs."""
-    x = op.operands[0]
-    if op.regions or len(op.operands) > 1 or not x.type.is_float or x.type.dtype in ("f16", "f32", "f64"):
-        return _whole_bytes(op, b)
-    bits = b.bits(x)
-    (sent,) = b.add(op.name, [bits], [op.result.type.with_dtype(bits.type.dtype)], op.attrs)
-    return [b.bitcast(sent, op.result.type)]
+def _moved_as_bits(op: Op, b: Builder) -> list[Value] | None:
+    """The CPU moves the floats that it has no arithmetic for as wider ones, which changes their NaNs.
+
+    That is left to it for what has just been computed, since it then skips a rounding.
+    """
+    type = op.results[0].type
+    if op.regions or len(op.results) > 1 or not type.is_float or type.dtype in ("f16", "f32", "f64"):
+        return None
+    if not any(v.type.is_float and (v.op is None or v.op.name in _STORES) for v in op.operands):
+        return None
+    operands = list(map(b.bits, op.operands))
+    (bits,) = b.add(op.name, operands, [type.with_dtype(f"ui{type.itemsize * 8:.0f}")], op.attrs)
+    return [b.bitcast(bits, type)]
+
+
+def _cpu_collective(op: Op, b: Builder) -> list[Value] | None:
+    return _moved_as_bits(op, b) or _whole_bytes(op, b)
 
 
 def _whole_bytes(op: Op, b: Builder) -> list[Value] | None:
@@ -124,7 +140,9 @@ _EVERYWHERE: dict[str, Pattern] = {
     "reduce_window": _hidden_operands,
 }
 _BY_PLATFORM: dict[str, dict[str, Pattern]] = {
-    "cpu": dict.fromkeys(COLLECTIVES, _exact_floats) | {"fft": _row_major_fft},
+    "cpu": dict.fromkeys(COLLECTIVES, _cpu_collective)
+    | dict.fromkeys(_MOVES, _moved_as_bits)
+    | {"fft": _row_major_fft},
     "tpu": dict.fromkeys(COLLECTIVES, _whole_bytes) | {"reduce_scatter": _exchanged_terms},
     "cuda": dict.fromkeys(COLLECTIVES, _nccl_types),
     "rocm": dict.fromkeys(COLLECTIVES, _nccl_types),
