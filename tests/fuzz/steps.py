@@ -283,3 +283,7 @@ class OddNumberWriter(Writer):
         odd = generator.choice([np.nan, np.inf, np.inf, -np.inf, -0.0], shape)
         is_odd = generator.random(shape) < 3 / max(math.prod(shape), 12)
         return np.where(is_odd, odd, super().numbers(shape, generator)).astype(self.dtype)
+
+    def op_pool(self, x):
+        """On one device, jax 0.10 loses the NaNs of a large enough maximum."""
+        return super().op_pool(x if jax.__version_info__ >= (0, 11) else jnp.where(jnp.isnan(x), 0, x))
