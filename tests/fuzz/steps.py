@@ -285,5 +285,5 @@ class OddNumberWriter(Writer):
         return np.where(is_odd, odd, super().numbers(shape, generator)).astype(self.dtype)
 
     def op_pool(self, x):
-        """On one device, jax 0.10 loses the NaNs of a large enough maximum."""
+        """On one device, jax 0.10 loses the NaNs in a large, unpadded max pooling."""
         return super().op_pool(x if jax.__version_info__ >= (0, 11) else jnp.where(jnp.isnan(x), 0, x))
