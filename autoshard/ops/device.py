@@ -20,8 +20,8 @@ _FIRST_CHANNEL = 2**16
 
 
 @functools.lru_cache(maxsize=256)
-def _groups_text(grid: Grid, axes: Axes) -> str:
-    return attributes.matrix(grid.groups(axes))
+def _groups_text(shape: tuple[int, ...], members: tuple[Axes, ...], axes: Axes) -> str:
+    return attributes.matrix(Grid(shape, members).groups(axes))
 
 
 class DeviceBuilder(Builder):
@@ -116,7 +116,10 @@ class DeviceBuilder(Builder):
         self, kind: str, x: Value, shape: Sequence[int], axes: Axes, regions: Sequence[Block] = (), **numbers: int
     ) -> Value:
         attrs = {name: attributes.i64(number) for name, number in numbers.items()}
-        attrs |= {"replica_groups": _groups_text(self.grid, axes), "channel_handle": self.channel()}
+        attrs |= {
+            "replica_groups": _groups_text(self.grid.shape, self.grid.members, axes),
+            "channel_handle": self.channel(),
+        }
         if kind != "all_to_all":
             attrs["use_global_device_ids"] = "unit"
         return self.add(kind, [x], [x.type.with_shape(shape)], attrs, regions)[0]

@@ -85,3 +85,28 @@ def test_callbacks_take_the_platforms_form_and_no_collectives_channel(mesh, plat
     assert "cpu_callback" not in text
     assert text.count("stablehlo.send" if platform == "tpu" else "python_gpu_callback") == 4
     assert lowered.compile().memory_analysis()
+
+
+@pytest.mark.parametrize("layout", [P(), P(BOTH), P(None, BOTH)])
+@pytest.mark.parametrize("dtype", ["bfloat16", "float32", "float64"])
+def test_a_split_lookup_is_summed_as_bits_and_sends_no_more(dtype, layout, mesh):
+    step = autoshard.parallelize(lambda table, at: table[at], mesh, in_shardings=(P(BOTH), P()), out_shardings=layout)
+    with jax.enable_x64(dtype == "float64"):
+        audit = step.audit(struct(2**17, 1024, dtype=dtype), struct(512, dtype="int32"))
+    assert audit.predicted.counts.keys() & {"all-reduce", "reduce-scatter"}
+    assert audit.compiled.bytes_sent <= 2.01 * 512 * 1024 * jnp.dtype(dtype).itemsize
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+def test_16_bit_terms_are_accumulated_in_float32(dtype, mesh):
+    def fn(xs, images):
+        def add(total, step):
+            x, image = step
+            return total + x.T @ x + jax.lax.conv(image, image, [1], "VALID")[..., 0], None
+
+        return jax.lax.scan(add, jnp.zeros((128, 128), dtype), (xs, images))[0]
+
+    step = autoshard.parallelize(fn, mesh, in_shardings=(P(None, BOTH), P(None, None, BOTH)), out_shardings=P())
+    audit = step.audit(struct(8, 2**14, 128, dtype=dtype), struct(8, 128, 2**12, 4, dtype=dtype))
+    assert audit.agrees and audit.compiled.bytes_sent == pytest.approx(audit.predicted.bytes_sent)
+    assert 128 * 128 * 4 < audit.compiled.bytes_sent < 2 * 128 * 128 * 4
