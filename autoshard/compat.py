@@ -131,7 +131,7 @@ class HostSide(NamedTuple):
     keepalive: tuple[Any, ...] = ()
     #: Wraps a callback inside a kernel, given the types of its results, as ``callbacks`` have been wrapped.
     adopt: Callable[[Any, Sequence[Any]], Any] | None = None
-    #: Asked before each trip of a long loop, given the loop and the device, where a callback's failure has to end it.
+    #: Asked now and then by a long loop, given the loop and the device, where a callback's failure has to end it.
     may_go_on: Callable[[object, Any], Any] | None = None
 
 

@@ -153,6 +153,25 @@ def test_a_failed_callback_ends_any_loop(error, form, place):
         step(X)
 
 
+def test_devices_take_the_same_branch_after_one_has_failed():
+    has_failed = threading.Event()
+
+    def is_fine(device):
+        assert device == 0 or has_failed.wait(20)
+        return np.True_
+
+    def fail(x):
+        has_failed.set()
+        raise ValueError("crashed")
+
+    def fn(x):
+        fine = io_callback(is_fine, jax.ShapeDtypeStruct((), bool), lax.axis_index("x"))
+        return io_callback(fail, x, lax.cond(fine, lambda: x, lambda: lax.psum(x, "x")))
+
+    with pytest.raises(jax.errors.JaxRuntimeError, match="crashed"):
+        autoshard.parallelize(on_each_device(fn), eager_mesh(8))(X)
+
+
 def test_a_failed_callback_is_raised_from_a_lowered_step():
     step = autoshard.parallelize(waits_for(failing(ValueError("crashed"))), eager_mesh(2, 4))
     with pytest.raises(jax.errors.JaxRuntimeError, match="ValueError: crashed"):

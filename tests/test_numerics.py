@@ -92,6 +92,15 @@ def test_terms_are_scaled_only_by_what_has_a_bound(scale, odd, want, is_deferred
     assert ("deferred" in str(plan.explain())) == is_deferred
 
 
+def test_float64_terms_are_not_narrowed():
+    def fn(xs):
+        return lax.scan(lambda a, x: (a + total_of(x).astype(a.dtype), None), jnp.zeros(64, np.float32), xs)[0]
+
+    with jax.enable_x64():
+        got, _ = run(fn, cancelling(20, np.float64, size=1e12), pins=P(None, ALL), mesh=deferring_mesh())
+    assert got.tolist() == [20] * 64
+
+
 def test_a_huge_microbatch_weight_still_counts():
     batch = np.float32([1, 1e12])
     both = autoshard.value_and_grad(lambda w, x: (w * jnp.log10(x)).mean(), microbatches=2, weight=jnp.sum)

@@ -9,7 +9,8 @@ from __future__ import annotations
 import dataclasses
 
 from autoshard import compat
-from autoshard.callbacks.guard import Guard, with_watched_loops
+from autoshard.callbacks.guard import Guard
+from autoshard.callbacks.loops import with_watched_loops
 from autoshard.callbacks.operands import with_aligned_operands
 from autoshard.callbacks.relay import with_relays
 from autoshard.ir import Module

@@ -1,7 +1,9 @@
 """Raises a callback's exception from the call, and copes with callbacks that each device runs for itself.
 
-Those lie in a ``shard_map`` or a kernel, where devices cannot agree to stop. So one that fails returns zeros, no later
-one runs, long loops end early, and the error is raised once the step is over.
+Those lie in a ``shard_map`` or a kernel, where devices cannot agree to stop. So one that fails returns zeros, long
+loops end early, and the error is raised once the step is over. Callbacks with results still run until there is a
+failure for each device, since one that got other answers than its neighbours could wait for them in a collective of its
+own.
 """
 
 from __future__ import annotations
@@ -19,17 +21,12 @@ import numpy as np
 from autoshard import compat
 from autoshard.callbacks import calls
 from autoshard.errors import AutoshardError
-from autoshard.ir import Block, Builder, Module, Op, Type
+from autoshard.ir import Block, Module, Op
 from autoshard.ir.locations import source_line
-from autoshard.ir.queries import trip_count
 from autoshard.mesh import DeviceMesh
 from autoshard.ops import record_of
 from autoshard.program import Program
 from autoshard.search.constraints import MANUAL
-from autoshard.spmd.effects import call_python, is_relay
-
-#: A loop of at most this many trips is left to finish.
-_FEW_TRIPS = 256
 
 
 class Guard:
@@ -41,7 +38,7 @@ class Guard:
         self._lock, self._counting = threading.Lock(), threading.Lock()
         self._trips: collections.Counter[tuple[object, int]] = collections.Counter()
         self._last_trips: collections.Counter[object] = collections.Counter()
-        self._wide = jax.config.jax_enable_x64
+        self._wide, self._devices = jax.config.jax_enable_x64, mesh.size
         here = set(jax.local_devices())
         is_at_risk = mesh.size > 1 and all(d.platform == "cpu" and d in here for d in mesh.devices or ())
         in_kernels = is_at_risk and bool(program.kernels) and _calls_host_in_a_kernel(module.main)
@@ -85,6 +82,9 @@ class Guard:
     def _run_once(self, callback: Callable[..., Any], *args: Any) -> Any:
         if self._failures:
             raise self._failures[0]
+        return self._run(callback, *args)
+
+    def _run(self, callback: Callable[..., Any], *args: Any) -> Any:
         try:
             with jax.enable_x64(self._wide):  # this runs in another thread, and the setting is per thread
                 return callback(*args)
@@ -94,7 +94,8 @@ class Guard:
 
     def _run_on_each(self, callback: Callable[..., Any], results: Sequence[Any], *args: Any) -> Any:
         try:
-            return calls.zeros(results) if self._failures else self._run_once(callback, *args)
+            is_skipped = len(self._failures) >= (self._devices if any(x is not None for x in results) else 1)
+            return calls.zeros(results) if is_skipped else self._run(callback, *args)
         except BaseException:
             return calls.zeros(results)
 
@@ -106,23 +107,6 @@ class Guard:
             if not self._failures:
                 self._last_trips[loop] = max(trip, self._last_trips[loop])
             return (np.array(trip <= self._last_trips[loop]),)
-
-
-def with_watched_loops(main: Block, host: compat.HostSide) -> compat.HostSide:
-    """Zeros in place of a callback's results could keep a loop going for ever, so each trip asks the guard first."""
-    if host.may_go_on is None:
-        return host
-    callbacks = list(host.callbacks)
-    for loop in [op for op in main.walk() if op.name == "while"]:
-        condition = loop.regions[0]
-        if not is_relay(loop) and ((trips := trip_count(loop)) is None or trips > _FEW_TRIPS):
-            b = Builder(loop.location)
-            device = b.value("partition_id", [], Type((), "ui32"))
-            (allowed,) = call_python(b, len(callbacks), [device], [Type((), "i1")])
-            condition.results = [b.elementwise("and", condition.results[0], allowed)]
-            condition.ops += b.ops
-            callbacks.append(functools.partial(host.may_go_on, object()))
-    return host._replace(callbacks=tuple(callbacks))
 
 
 def _calls_host_in_a_kernel(block: Block) -> bool:

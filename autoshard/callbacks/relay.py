@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import threading
+import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -13,6 +14,12 @@ from autoshard import compat
 from autoshard.callbacks import calls
 from autoshard.ir import Block
 from autoshard.spmd.effects import Status, relays_in
+
+_LONG_SECONDS = 30
+_STILL_RUNNING = (
+    f"a host callback has run for {_LONG_SECONDS} seconds. If it computes on an array that spans CPU devices, or "
+    "calls a sharded function, it will never return: those devices are waiting for it. Give it NumPy arrays instead."
+)
 
 
 class Relay:
@@ -25,12 +32,16 @@ class Relay:
 
     def run(self, *operands: Any) -> tuple[Any, ...]:
         """The callback's results or zeros, and a ``Status``."""
+        reminder = threading.Timer(_LONG_SECONDS, warnings.warn, [_STILL_RUNNING])
+        reminder.daemon = True
+        reminder.start()
         try:
             return *self._callback(*operands), np.array(Status.DONE, np.int32)
         except BaseException as error:
             self._error = error
             return *calls.zeros(self._results), np.array(Status.FAILED, np.int32)
         finally:
+            reminder.cancel()
             self._finished.wait()
 
     def wait(self) -> tuple[np.ndarray]:

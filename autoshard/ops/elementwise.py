@@ -27,8 +27,12 @@ class Elementwise(Record):
                 return [(0, 1)]
             case "select":
                 return [(1, 2)]
-            case "convert" if op.operands[0].type.is_float and type.is_float and type.dtype != "f16":
-                # Loss scaling looks for the overflow of a conversion to float16.
+            case "convert" if op.operands[0].type.dtype in ("f16", "bf16", "f32") and type.dtype in (
+                "bf16",
+                "f32",
+                "f64",
+            ):
+                # Terms are kept in float32, too few bits for float64's. Loss scaling looks for float16's overflow.
                 return [(0,)]
             case "multiply":
                 return [(0,), (1,)]

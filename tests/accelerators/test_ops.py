@@ -89,12 +89,13 @@ def test_callbacks_take_the_platforms_form_and_no_collectives_channel(mesh, plat
 
 @pytest.mark.parametrize("layout", [P(), P(BOTH), P(None, BOTH)])
 @pytest.mark.parametrize("dtype", ["bfloat16", "float32", "float64"])
-def test_a_split_lookup_is_summed_as_bits_and_sends_no_more(dtype, layout, mesh):
+def test_a_split_lookup_is_summed_as_bits_and_sends_no_more(dtype, layout, mesh, platform):
     step = autoshard.parallelize(lambda table, at: table[at], mesh, in_shardings=(P(BOTH), P()), out_shardings=layout)
     with jax.enable_x64(dtype == "float64"):
         audit = step.audit(struct(2**17, 1024, dtype=dtype), struct(512, dtype="int32"))
     assert audit.predicted.counts.keys() & {"all-reduce", "reduce-scatter"}
-    assert audit.compiled.bytes_sent <= 2.01 * 512 * 1024 * jnp.dtype(dtype).itemsize
+    copies = 3 if (platform, dtype) == ("tpu", "float64") else 1.51  # a TPU has no 64-bit sum of its own
+    assert audit.compiled.bytes_sent <= copies * 512 * 1024 * jnp.dtype(dtype).itemsize
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
@@ -106,6 +107,7 @@ def test_16_bit_terms_are_accumulated_in_float32(dtype, mesh):
 
         return jax.lax.scan(add, jnp.zeros((128, 128), dtype), (xs, images))[0]
 
+    mesh = autoshard.DeviceMesh(mesh.shape, hardware=mesh.hardware.name, devices="absent")
     step = autoshard.parallelize(fn, mesh, in_shardings=(P(None, BOTH), P(None, None, BOTH)), out_shardings=P())
     audit = step.audit(struct(8, 2**14, 128, dtype=dtype), struct(8, 128, 2**12, 4, dtype=dtype))
     assert audit.agrees and audit.compiled.bytes_sent == pytest.approx(audit.predicted.bytes_sent)
