@@ -17,6 +17,8 @@ from autoshard.ir import Type
 #: If pins keep them apart, each axis is tried in only a few places.
 MAX_AXES = 3
 MAX_PINNED_AXES = 8
+#: Each collective lists every device.
+MAX_PLANNED_DEVICES = 2**24
 
 Axes = tuple[int, ...]
 #: For each axis, the factors or dimensions that it may split.
@@ -62,6 +64,8 @@ class Grid:
     @classmethod
     def for_search(cls, shape: Sequence[int], bandwidth: Sequence[float], pins: Iterable[Pin]) -> Grid:
         """Drops axes of size one, and joins the neighbours with the most similar links that no pin tells apart."""
+        if (count := math.prod(shape)) > MAX_PLANNED_DEVICES:
+            raise AutoshardError(f"the mesh has {count:,} devices, and a plan may have up to {MAX_PLANNED_DEVICES:,}.")
         pinned = {tuple(a for a in axes if shape[a] > 1) for pin in pins for axes in pin.dims}
         members: list[Axes] = [(axis,) for axis, size in enumerate(shape) if size > 1]
 

@@ -21,7 +21,7 @@ from autoshard.errors import AutoshardError, shown
 from autoshard.hardware import Hardware, Target, absent, presets
 from autoshard.hardware.target import UNNAMED, platform_of, target_named
 
-MAX_DEVICES = 2**24
+MAX_DEVICES = 2**32
 _DEFAULT_NAMES = "xyzwvutsrqponmlkjihgfedcba"
 
 

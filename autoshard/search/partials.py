@@ -11,14 +11,13 @@ nor added up for long in 16 bits. Data that the program only moves is never put 
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping
-
-import networkx as nx
+from collections.abc import Callable, Mapping
 
 from autoshard.ir import Block, Op, Value
 from autoshard.ir.queries import is_zero
 from autoshard.ops import record_of
 from autoshard.ops.rules import MOST_GAIN, can_be_partial
+from autoshard.search.graphs import Graph
 
 #: A device adds up this many terms in bfloat16, as for attention's three projections, and any more in float32.
 _NARROW_ADDENDS = 4
@@ -146,18 +145,18 @@ class _Flow:
     """What the values on offer hold: ``sums`` of terms that overlap, ``data`` that has only been moved, or both."""
 
     def __init__(self, offers: _Offers) -> None:
-        self._offers, self._graph, moves = offers, nx.DiGraph(), nx.DiGraph()
+        edges = [edge for result in offers.accumulators for edge in _around_loop(result)]
+        moves = list(edges)
         for op, operands in offers.linear.items():
-            for graph in (self._graph, moves) if record_of(op).only_moves(op) else (self._graph,):
-                graph.add_edges_from((op.operands[i], op.result) for i in operands)
-        carried = [edge for result in offers.accumulators for edge in _around_loop(result)]
-        for graph in (self._graph, moves):
-            graph.add_edges_from(carried)
-        makers = [*offers.makers, *offers.linear]
-        self.sums = _reached(self._graph, (v for op in makers if not record_of(op).only_moves(op) for v in op.results))
+            for own in (edges, moves) if record_of(op).only_moves(op) else (edges,):
+                own += [(op.operands[i], op.result) for i in operands]
+        self._offers, self._graph = offers, Graph(edges)
+        adding = [op for op in (*offers.makers, *offers.linear) if not record_of(op).only_moves(op)]
+        self.sums = set(self._graph.distances(v for op in adding for v in op.results))
         looked_up = [op.result for op in offers.makers if record_of(op).only_moves(op)]
-        outside = [v for v in moves if not self._graph.in_degree(v) and v not in self.sums and not _is_blank(v)]
-        self.data = _reached(moves, looked_up + outside)
+        fed = self.sums.union(target for _, target in edges)
+        outside = [source for source, _ in moves if source not in fed and not _is_blank(source)]
+        self.data = set(Graph(moves).distances(looked_up + outside))
 
     def harmful(self) -> set[Op]:
         """The ops that would send data into a reduction which the program itself does not put it through."""
@@ -181,7 +180,7 @@ class _Flow:
             is_long = (op in offers.chained and not moves) or addends[op.result] > _NARROW_ADDENDS
             if op.result in self.sums and (is_long or op.name in ("reduce", "multiply", "divide") or _narrows(op)):
                 starts.append(op.result)
-        return _reached(self._graph, starts)
+        return set(self._graph.distances(starts))
 
 
 def _around_loop(result: Value) -> list[tuple[Value, Value]]:
@@ -190,11 +189,6 @@ def _around_loop(result: Value) -> list[tuple[Value, Value]]:
     index, (condition, body) = loop.results.index(result), loop.regions
     carry = (condition.args[index], body.args[index], result)
     return [(source, target) for source in (loop.operands[index], body.results[index]) for target in carry]
-
-
-def _reached(graph: nx.DiGraph, starts: Iterable[Value]) -> set[Value]:
-    found = set(starts)
-    return found.union(*nx.bfs_layers(graph, [value for value in found if value in graph]))
 
 
 def _narrows(op: Op) -> bool:

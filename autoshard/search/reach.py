@@ -9,12 +9,11 @@ from __future__ import annotations
 import math
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 
-import networkx as nx
-
 from autoshard.ir import Block, Op, Value
 from autoshard.layout import Grid, Offers, Pin
 from autoshard.ops import Rule, record_of
 from autoshard.ops.constants import is_remade
+from autoshard.search.graphs import Graph
 
 #: About as many strategies as an op has on three axes.
 _MOST_STRATEGIES = 112
@@ -23,17 +22,13 @@ _MOST_STRATEGIES = 112
 class Reach:
     def __init__(self, grid: Grid, main: Block, rules: Mapping[Op, Rule | None], pins: Iterable[tuple[Value, Pin]]):
         self._grid = grid
-        graph = nx.Graph(list(_links(main, rules)))
+        graph = Graph(edge for a, b in _links(main, rules) for edge in ((a, b), (b, a)))
         starts: list[set[Hashable]] = [set() for _ in grid.axes]
         for value, pin in pins:
             for dim, axes in enumerate(pin.dims):
-                graph.add_node((value, dim))
                 for axis in grid.from_mesh_axes(axes):
                     starts[axis].add((value, dim))
-        self._distances = [
-            {place: distance for distance, layer in enumerate(nx.bfs_layers(graph, list(own))) for place in layer}
-            for own in starts
-        ]
+        self._distances = list(map(graph.distances, starts))
         self._shared: dict[Hashable, Offers] = {}
 
     def for_op(self, op: Op, rule: Rule) -> Offers:
