@@ -102,7 +102,7 @@ def test_huge_and_deep_options(option):
 
 @pytest.mark.parametrize("shape", [10**400, (2**20, 2**20), (2**13, 2**12)], ids=["axis", "product", "planned"])
 def test_huge_meshes(shape):
-    with pytest.raises(AutoshardError, match="may have up to (16,777,216|4,294,967,296)"):
+    with pytest.raises(AutoshardError, match=r"may have up to (16,777,216|4,294,967,296)"):
         autoshard.parallelize(jnp.sum, DeviceMesh(shape, hardware="h100")).plan(jnp.ones(8))
 
 

@@ -161,6 +161,12 @@ def test_a_split_lookup_changes_no_bit(dtype):
     assert "all-reduce" in counts(plan) or "reduce-scatter" in counts(plan)
 
 
+def test_nor_does_one_in_a_composite():
+    look_up = lax.composite(lambda table, rows: table.at[rows].get(mode="clip"), "test.look_up")
+    got, _ = run(look_up, np.full((512, 7), -0.0, np.float32), np.array([0, 511]), pins=(P(ALL), P()), out=P())
+    assert np.signbit(got).all()
+
+
 def test_data_beside_a_sum_is_not_added_to():
     def fn(buffer, xs):
         return lax.fori_loop(0, 3, lambda i, b: lax.dynamic_update_index_in_dim(b, total_of(xs[i]), i, 0), buffer)

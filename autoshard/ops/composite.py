@@ -39,7 +39,8 @@ class _Decomposition:
         for op, rule in self.rules.items():
             for factor in factors_in(rule.operands) - factors_in(rule.results) if rule else ():
                 is_last = op.results == region.results and rule is not None and factor in rule.summed
-                is_last &= op.results[0].type.dtype != "f16"  # whose terms could overflow
+                # Terms could overflow float16, and a lookup's would be added as floats.
+                is_last &= op.results[0].type.dtype != "f16" and not record_of(op).only_moves(op)
                 summed.add(self._sets[op, factor])
                 sizes[self._sets[op, factor]] *= is_last
         for value in region.args + [v for op in ops for v in op.results]:
