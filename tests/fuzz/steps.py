@@ -285,5 +285,15 @@ class OddNumberWriter(Writer):
         return np.where(is_odd, odd, super().numbers(shape, generator)).astype(self.dtype)
 
     def op_pool(self, x):
-        """On one device, jax 0.10 loses the NaNs in a large, unpadded max pooling."""
-        return super().op_pool(x if jax.__version_info__ >= (0, 11) else jnp.where(jnp.isnan(x), 0, x))
+        return super().op_pool(_fit_for_a_maximum(x))
+
+    def op_reduce(self, x):
+        return super().op_reduce(_fit_for_a_maximum(x))
+
+    def op_reduce_from(self, x):
+        return super().op_reduce_from(_fit_for_a_maximum(x))
+
+
+def _fit_for_a_maximum(x):
+    """On one device too, jax 0.10 loses the NaNs in the maximum of a large array."""
+    return jnp.where(jnp.isnan(x), 0, x) if jax.__version_info__ < (0, 11) and x.size > 2000 else x
