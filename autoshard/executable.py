@@ -22,7 +22,7 @@ from autoshard.mesh import DeviceMesh, array_mesh, processes_of
 from autoshard.ops.kernel import Call
 from autoshard.plan import Plan, Tensor, shardings
 from autoshard.program import Leaf, Program, Trees
-from autoshard.spmd.quirks import options_against_quirks
+from autoshard.spmd.quirks import options_against_quirks, refuse_crashes
 from autoshard.spmd.stacking import with_stacked_shards
 
 
@@ -109,6 +109,7 @@ def _jit(fn: Callable[..., Any], program: Program, plan: Layouts, module: Module
     assert plan.mesh.devices is not None
     device = plan.mesh.devices[0]
     platform = platform_of(device)
+    refuse_crashes(module.main, plan.mesh.size)
     flags = dict(target_named(platform).options) | absent.compiler_options(device)
     flags |= options_against_quirks(module.main, platform, plan.mesh.size)
     return jax.jit(fn, keep_unused=True, compiler_options=flags or None, **options)

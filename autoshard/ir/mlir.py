@@ -14,6 +14,9 @@ from autoshard.errors import AutoshardError
 from autoshard.ir import attributes
 from autoshard.ir.nodes import Block, Module, Op, Type, Value
 
+#: A dot with block scales or sparsity keeps its dialect's name, so that nothing takes it for a plain one.
+EXTENDED_DOT = "stablehlo.dot_general"
+
 
 def parse(text: str) -> Any:
     """An MLIR module, in a context of its own. Raises ``ir.MLIRError`` unless it is valid."""
@@ -57,7 +60,7 @@ class _Reader:
             source = view.operation
             results = list(source.results)
             op = Op(
-                source.name.removeprefix("stablehlo."),
+                _read_name(source),
                 [values[v] for v in source.operands],
                 [self.type(v.type) for v in results],
                 self.attrs(source),
@@ -67,6 +70,11 @@ class _Reader:
             values.update(zip(results, op.results))
             ops.append(op)
         return Block(args, ops[:-1], ops[-1].operands)
+
+
+def _read_name(op: Any) -> str:
+    name = op.name
+    return name if name == EXTENDED_DOT and len(op.operands) > 2 else name.removeprefix("stablehlo.")
 
 
 def _read_type(type: Any) -> Type:

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 
 from autoshard.hardware import Target
 from autoshard.ir import Op, Type, attributes
+from autoshard.ir.mlir import EXTENDED_DOT
 from autoshard.ops.record import Dims, Record, Work
 
 #: The types that an algorithm may round operands to, and the type whose rate each has.
@@ -58,4 +59,19 @@ class Dot(Matmul):
         return 2.0 * results[0].size * math.prod([operands[0].shape[d] for d in contracted])
 
 
-RECORDS = {"dot_general": Dot()}
+class ExtendedDot(Record):
+    """``lax.dot_general_ext``, whose further operands hold block scales and the places of sparse elements."""
+
+    is_heavy = mixes = True
+
+    def why_whole(self, op: Op) -> str:
+        return "dot_general_ext runs replicated: no rule says how to split its scales and indices"
+
+    def multiplies(self, op: Op) -> bool:
+        return True
+
+    def flops(self, op: Op, operands: Sequence[Type], results: Sequence[Type], target: Target) -> float:
+        return Dot().flops(op, operands, results, target)
+
+
+RECORDS = {"dot_general": Dot(), EXTENDED_DOT: ExtendedDot()}

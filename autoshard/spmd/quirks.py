@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 from autoshard import compat
+from autoshard.errors import AutoshardError
 from autoshard.hardware import Target
 from autoshard.ir import Block, Builder, Op, Type, Value, attributes
 from autoshard.ir.builder import combiner_name
+from autoshard.ir.mlir import EXTENDED_DOT
 from autoshard.ir.queries import COLLECTIVES
 from autoshard.ir.rewrite import Pattern, rewrite
+from autoshard.ops import record_of
 from autoshard.ops.reduce import starts_from_identity
 
 _MOVES = (
@@ -29,6 +32,18 @@ def options_against_quirks(main: Block, platform: str, device_count: int) -> dic
     if is_at_risk and any(op.name == "composite" and op.attrs["name"] == '"xla.scaled_dot"' for op in main.walk()):
         return {"xla_disable_hlo_passes": "composite-rewriter"}
     return {}
+
+
+def refuse_crashes(main: Block, device_count: int) -> None:
+    """Raises where compiling would end the process, as it does under ``jax.jit``."""
+    for op in main.walk() if device_count > 1 else ():
+        if op.name == EXTENDED_DOT:
+            raise AutoshardError(
+                "XLA crashes when it compiles lax.dot_general_ext for several devices. Use lax.scaled_dot, or scale "
+                "the operands and use lax.dot_general."
+            )
+        if not op.regions and (inside := record_of(op).inside(op)):
+            refuse_crashes(inside, device_count)
 
 
 def _wide_multiply(op: Op, b: Builder) -> list[Value] | None:
