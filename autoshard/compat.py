@@ -18,7 +18,7 @@ from jax.extend.mlir.dialects import sdy
 
 from autoshard.errors import AutoshardError
 
-OLDEST_JAX, NEWEST_JAX = "0.10.2", "0.12.1"
+OLDEST_JAX, NEWEST_JAX = "0.10.2", "0.12.2"
 
 
 class Borrowed(NamedTuple):

@@ -7,6 +7,7 @@ from unittest import mock
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 
 import autoshard
 from autoshard import fitting
@@ -24,6 +25,11 @@ def gpu_mesh(*shape, **figures):
     links = [2.5e10] * (len(shape) - 1) + [3e11]
     defaults = {"flops": 4e14, "memory_bandwidth": 3e12, "memory": 8e10, "bandwidth": links, "latency": 5e-6}
     return autoshard.DeviceMesh(shape, hardware=autoshard.Hardware(**defaults | figures))
+
+
+def import_nnx():
+    """Flax NNX rests on JAX's private names, so a new JAX can come out before a Flax that imports with it."""
+    return pytest.importorskip("flax.nnx", exc_type=ImportError)
 
 
 def normal(*shape, seed=0, scale=1.0):

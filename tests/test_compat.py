@@ -172,7 +172,7 @@ def test_an_array_can_be_made_weakly_typed():
 
 
 BORROWED = [value for value in vars(compat).values() if isinstance(value, compat.Borrowed)]
-SUPPORTED = "supports jax 0.10.2 to 0.12.1"
+SUPPORTED = "supports jax 0.10.2 to 0.12.2"
 PACKAGE = pathlib.Path(autoshard.__file__).parent
 
 

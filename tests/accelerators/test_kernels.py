@@ -63,10 +63,10 @@ def test_a_kernel_in_a_shard_map_is_priced(mesh):
 
 
 def test_a_kernel_that_reads_its_id(mesh, platform):
-    from jax.experimental.pallas import triton
-
     block = pl.BlockSpec((128, 128), lambda i, j: (i, j))
-    options = {"compiler_params": triton.CompilerParams()} if platform == "cuda" else {}
+    options = {}
+    if platform == "cuda":  # from jax 0.12.2, Pallas has no Triton backend
+        options["compiler_params"] = pytest.importorskip("jax.experimental.pallas.triton").CompilerParams()
     fn = pl.pallas_call(
         test_pallas.numbered, struct(512, 512), grid=(4, 4), in_specs=[block], out_specs=block, **options
     )

@@ -1,12 +1,13 @@
 import functools
+import importlib
 
 import jax
 import numpy as np
 import pytest
 
 import autoshard
-from examples import demo, equinox_gru, flax_nnx
-from tests.harness import assert_same, eager_mesh
+from examples import demo
+from tests.harness import assert_same, eager_mesh, import_nnx
 
 
 def test_the_demo_prints_a_plan_and_a_falling_loss_that_match_one_device(capsys):
@@ -20,8 +21,11 @@ def test_the_demo_prints_a_plan_and_a_falling_loss_that_match_one_device(capsys)
         assert got == pytest.approx(float(want), rel=1e-3)
 
 
-@pytest.mark.parametrize("example", [flax_nnx, equinox_gru])
-def test_a_model_trains_sharded_as_it_does_on_one_device(example):
+@pytest.mark.parametrize("name", ["flax_nnx", "equinox_gru"])
+def test_a_model_trains_sharded_as_it_does_on_one_device(name):
+    if name == "flax_nnx":
+        import_nnx()
+    example = importlib.import_module(f"examples.{name}")
     autoshard.clear_cache()
     params, losses = example.train(functools.partial(autoshard.parallelize, mesh=eager_mesh(2, 4)), steps=4)
     want_params, want_losses = example.train(jax.jit, steps=4)

@@ -10,6 +10,11 @@ from tests.passes.harness import floats, rewritten
 F16, F32 = jnp.float16, jnp.float32
 
 
+def reduce_rows(x, start, combine):
+    """Always a reduce op. JAX itself may lower a sum or maximum that it recognises to a reshape."""
+    return lax.reduce(x, start, lambda a, b: combine(a, b), [1])
+
+
 @pytest.mark.parametrize(
     ("fn", "expected"),
     [
@@ -77,7 +82,7 @@ def spread(x):
         (lambda x: lax.rev(lax.rev(x, [1]), [1]), "reverse(reverse(a)) -> a"),
         (lambda x: lax.pad(x, 0.0, [(0, 0, 0), (-1, 0, 0)]), "pad(a, 0.0) -> slice(a)"),
         (lambda x: lax.concatenate([jnp.ones(2), jnp.ones(3)], 0), "concatenate(1.0, 1.0) -> 1.0"),
-        (lambda x: x.reshape(6, 1).max(1), "reduce(reshape(a), -inf) -> reshape(a)"),
+        (lambda x: reduce_rows(x.reshape(6, 1), -np.inf, lax.max), "reduce(reshape(a), -inf) -> reshape(a)"),
         (lambda x: spread(x).reshape(8, 3), "reshape(broadcast(a))"),
         (lambda x: spread(x).transpose(0, 2, 1), "transpose(broadcast(a))"),
         (lambda x: spread(x.reshape(3, 2)), "broadcast(reshape(a))"),
@@ -93,7 +98,8 @@ def test_shapes(fn, expected):
 def test_a_sum_of_one_element_keeps_the_sign_of_zero_as_jit_does():
     x = np.array([[-0.0], [1.0]], np.float32)
     assert np.signbit(jnp.sum(x, 1)[0])
-    assert rewritten(simplify_algebra, lambda x: x.sum(1), x, close=True) == "reduce(a, 0.0) -> reshape(a)"
+    change = rewritten(simplify_algebra, lambda x: reduce_rows(x, 0.0, lax.add), x, close=True)
+    assert change == "reduce(a, 0.0) -> reshape(a)"
 
 
 def test_an_op_with_a_hint_is_neither_replaced_nor_looked_through():

@@ -9,7 +9,6 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from flax import nnx
 from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
@@ -18,6 +17,7 @@ from autoshard.plan import Tensor
 from autoshard.report import facts
 from autoshard.report.groups import compact, number_ranges
 from autoshard.units import format_bytes
+from tests.harness import import_nnx
 from tests.report import models
 from tests.report.models import adam, array, mesh, mlp_loss, mlp_plan, sgd, with_stages
 
@@ -87,6 +87,8 @@ def dict_state():
 
 
 def nnx_state():
+    nnx = import_nnx()
+
     class Block(nnx.Module):
         def __init__(self, rngs):
             self.attention = nnx.MultiHeadAttention(4, 64, rngs=rngs)
