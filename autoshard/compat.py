@@ -10,6 +10,7 @@ import contextlib
 import pkgutil
 from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
+from unittest import mock
 
 import jax
 from jax.extend.core import Var
@@ -73,6 +74,7 @@ _shardable_effects = Borrowed("jax._src.effects:shardable_ordered_effects", "a s
 _callback_sharding = Borrowed("jax._src.callback:_callback_op_sharding", f"{_CALLBACKS} on TPUs")
 _emit_callback = Borrowed("jax._src.callback:emit_python_callback", f"{_CALLBACKS} on TPUs")
 _register_plugins = Borrowed("jax._src.xla_bridge:_discover_and_register_pjrt_plugins", "compiling for absent GPUs")
+_on_tpu_host = Borrowed("jax._src.cloud_tpu_init:running_in_cloud_tpu_vm")
 _client = Borrowed("jax._src.distributed:global_state.client", _PROCESSES)
 _transfer_address = Borrowed("jax._src.xla_bridge:CROSS_HOST_TRANSFER_SOCKET_ADDRESS", "a stage in another process")
 _parse_rule = Borrowed("jax._src.custom_partitioning_sharding_rule:str_to_sdy_sharding_rule", _PARTITIONED)
@@ -211,6 +213,17 @@ def call_module(ctx: Any, text: str, host: HostSide, operands: Sequence[Any]) ->
 def load_plugins() -> None:
     """Registers the installed plugins, such as CUDA's, without starting a backend."""
     _register_plugins()
+
+
+def for_installed_libtpu() -> Any:
+    """A context in which kernels are written as the installed libtpu reads them.
+
+    JAX looks at its version only on a TPU's host, and elsewhere takes it to be the newest. Cluster detection has its
+    own copy of this flag, so nothing here asks a metadata server.
+    """
+    if _on_tpu_host.find() is None:
+        return contextlib.nullcontext()
+    return mock.patch(_on_tpu_host.path.replace(":", "."), True)
 
 
 def coordinator() -> Any:

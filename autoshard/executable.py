@@ -155,7 +155,11 @@ def _lower(program: Program, plan: Layouts, module: Module, trace: Callable[...,
 
     structs = [leaf.struct(sharding) for leaf, sharding in zip(program.arguments, shardings(plan.arguments, plan.mesh))]
     try:
-        with jax.set_mesh(mesh), compat.most_frames(0 if is_shared else None):
+        with (
+            jax.set_mesh(mesh),
+            compat.most_frames(0 if is_shared else None),
+            absent.lowering_for(mesh.devices.flat[0]),
+        ):
             return compat.lower_on_devices(trace(run, structs, shardings(plan.results, plan.mesh)), final_rules())
     finally:
         body.text, body.host, body.kernels = "", compat.HostSide(), ()

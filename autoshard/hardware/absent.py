@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import importlib.util
 import math
 import os
@@ -81,6 +82,12 @@ def tpu_of(hardware: Hardware) -> tuple[str, int] | None:
 
 def compiler_options(device: Any) -> dict[str, Any]:
     return dict(_WITHOUT_A_GPU) if device.platform == "gpu" and is_compile_only(device) else {}
+
+
+def lowering_for(device: Any) -> Any:
+    """The context in which to lower for a device."""
+    is_absent_tpu = device.platform == "tpu" and is_compile_only(device)
+    return compat.for_installed_libtpu() if is_absent_tpu else contextlib.nullcontext()
 
 
 def hide_from_cudnn(module: Any) -> None:
